@@ -1,0 +1,33 @@
+"""Quantize a language model to int4 or int8, prove its quality, export it and generate from it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quantkit.errors import QuantkitError
+
+if TYPE_CHECKING:
+    from quantkit.evaluation.bench import bench
+    from quantkit.evaluation.divergence import evaluate
+    from quantkit.inference.model import load
+    from quantkit.workflows.check import check
+    from quantkit.workflows.export import export
+    from quantkit.workflows.quantize import quantize
+
+__version__ = "0.1.0"
+__all__ = ["QuantkitError", "bench", "check", "evaluate", "export", "load", "quantize"]
+
+# Imported on first use: torch alone takes longer to import than most commands take to start.
+_HOMES = {
+    "bench": "evaluation.bench",
+    "check": "workflows.check",
+    "evaluate": "evaluation.divergence",
+    "export": "workflows.export",
+    "load": "inference.model",
+    "quantize": "workflows.quantize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+    return getattr(import_module(f"quantkit.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""One small table per model family, and the torch modules that run a family."""

@@ -1,0 +1,73 @@
+"""The torch modules that stand in for a transformers model's linears, embeddings and attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quantkit.weights import BFLOAT16, FLOAT8_MAX, QuantizedWeight, Scheme, Weight
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+"""(block, queries, keys, values, scale, window) to the result. Tensors are [heads, tokens, head_dim]."""
+
+
+def as_tensor(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The tensor may share a read-only mapping with the array: never write to it."""
+    array = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+    brain = array.dtype == BFLOAT16
+    tensor = torch.from_dlpack(np.require(array.view(np.int16) if brain else array, requirements="A"))
+    return (tensor.view(torch.bfloat16) if brain else tensor).to(dtype)
+
+
+def round_activations(x: Tensor, scheme: Scheme) -> Tensor:
+    """What an engine's dynamic 8-bit quantization leaves of x: per token, or per group for block-wise FP8."""
+    width = scheme.group_size if scheme.group_rows > 1 else x.shape[-1]
+    groups = F.pad(x.float(), (0, -x.shape[-1] % width)).unflatten(-1, (-1, width))
+    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-20) / (FLOAT8_MAX if scheme.number == "float" else 127)
+    codes = (groups / scales).to(torch.float8_e4m3fn).float() if scheme.number == "float" else (groups / scales).round()
+    return (codes * scales).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
+
+
+class PlainLinear(nn.Module):
+    """The reference for every kernel: expand the weights, then multiply. Unless `keep`, it expands on each call."""
+
+    def __init__(self, weight: Weight, bias: np.ndarray | None, dtype: torch.dtype, keep: bool) -> None:
+        super().__init__()
+        self.scheme = weight.scheme if isinstance(weight, QuantizedWeight) else None
+        self.matrix = as_tensor(weight, dtype) if keep else weight
+        self.bias, self.dtype = None if bias is None else as_tensor(bias, dtype), dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.scheme and self.scheme.activations == "dynamic":
+            x = round_activations(x, self.scheme)
+        matrix = self.matrix if isinstance(self.matrix, Tensor) else as_tensor(self.matrix, self.dtype)
+        return F.linear(x.to(self.dtype), matrix, self.bias)
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def mapped_embedding(table: np.ndarray) -> nn.Module:
+    """Reads only the rows that it is asked for."""
+    return Function(lambda ids: as_tensor(table[ids.numpy()]))
+
+
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None) -> Tensor:
+    """Attention within one sequence, whose last tokens are the queries."""
+    new, seen = queries.shape[1], keys.shape[1]
+    mask = None
+    if 1 < new < seen or (window or seen) < seen:
+        age = torch.arange(seen - new, seen)[:, None] - torch.arange(seen)
+        mask = (age >= 0) & (age < (window or seen))
+    q, k, v = (tensor[None].to(values.dtype) for tensor in (queries, keys, values))
+    causal = mask is None and new > 1
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=True)[0]

@@ -1,0 +1,1 @@
+"""Numba kernels, written over a small vector vocabulary."""

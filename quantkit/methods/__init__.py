@@ -1,0 +1,1 @@
+"""Rounding methods: tensors in, a QuantizedWeight out."""
