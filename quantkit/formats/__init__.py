@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints, and what the serving engines accept."""

@@ -1,0 +1,73 @@
+"""The files that travel with the weights: config, tokenizer, templates and licences."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from quantkit.formats.files import Files
+from quantkit.formats.output import write_json
+from quantkit.formats.settings import CONFIG_KEYS
+from quantkit.formats.tokenizer import VOCABULARY_FILES
+
+MODEL_FILES = (
+    *VOCABULARY_FILES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+LEGAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "Notice", "USE_POLICY.md")
+LEGAL_NAME = re.compile(r"(licen[cs]e|notice|use_policy|copying).*", re.IGNORECASE)
+
+
+def legal_files(source: Files) -> list[Path]:
+    source.find_all(LEGAL_FILES)  # the Hub is asked by name
+    return sorted(path for path in source.folder.iterdir() if path.is_file() and LEGAL_NAME.fullmatch(path.name))
+
+
+def copy_files(source: Files, folder: Path, legal_only: bool = False) -> list[str]:
+    paths = legal_files(source) + ([] if legal_only else source.find_all(MODEL_FILES))
+    for path in paths:
+        shutil.copyfile(path, folder / path.name)
+        if path.name == "tokenizer_config.json" and (public := _without_paths(own := source.json(path.name))) != own:
+            write_json(folder / path.name, public)
+    return [path.name for path in paths]
+
+
+def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers records where on disk a model came from. Keep only the last part."""
+    public = {key: _without_paths(value) if isinstance(value, dict) else value for key, value in config.items()}
+    for key, value in config.items():
+        if (
+            key.endswith(("name_or_path", "_file"))
+            and isinstance(value, str)
+            and re.match(r"[/\\.~]|\w:|.*/.*/", value)
+        ):
+            public[key] = PureWindowsPath(value).name
+    return public
+
+
+def output_config(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Every key of the source's config, the new quantization config, and the keys that older readers look for."""
+    result = _without_paths(config)
+    for section in (result, result.get("text_config") or {}):
+        for key in CONFIG_KEYS:
+            section.pop(key, None)
+        if "dtype" in section:
+            section.setdefault("torch_dtype", section["dtype"])
+        # Without these, transformers 4 would silently use the default RoPE.
+        rope = dict(section.get("rope_parameters") or {})
+        if "rope_theta" in rope:
+            section.setdefault("rope_theta", rope["rope_theta"])
+            if rope.get("rope_type", "default") != "default" and not section.get("rope_scaling"):
+                section["rope_scaling"] = rope
+    return result | {"quantization_config": dict(settings)}

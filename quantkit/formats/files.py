@@ -1,0 +1,142 @@
+"""The files of a model, in a folder or on the Hub.
+
+Hub files are fetched one by one, by name: some mirrors cannot list a repository.
+"""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import QuantkitError
+
+log = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Files:
+    """A model's folder."""
+
+    hub_id: str | None = None
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @property
+    def name(self) -> str:
+        """What to call the model in public: never a path."""
+        return self.hub_id or self.folder.resolve().name
+
+    def __str__(self) -> str:
+        return self.hub_id or str(self.folder)
+
+    def find(self, name: str) -> Path | None:
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def find_all(self, names: Iterable[str]) -> list[Path]:
+        with ThreadPoolExecutor(8) as pool:
+            return [path for path in pool.map(self.find, names) if path]
+
+    def names(self) -> list[str]:
+        """Every file at the top of the folder, where that can be known."""
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def text(self, name: str) -> str | None:
+        path = self.find(name)
+        try:
+            return path.read_text(encoding="utf-8-sig") if path else None
+        except UnicodeDecodeError as error:
+            raise QuantkitError(f"{name} in {self} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, or an empty one if there is no such file."""
+        text = self.text(name)
+        try:
+            content = {} if text is None else json.loads(text)
+        except json.JSONDecodeError as error:
+            raise QuantkitError(f"{name} in {self} is not valid JSON: {error}. Repair or replace it.") from error
+        if not isinstance(content, dict):
+            raise QuantkitError(f"{name} in {self} must hold a JSON object.")
+        return content
+
+
+class HubFiles(Files):
+    """One commit of a Hub repository, downloaded into the Hub's cache as its files are asked for."""
+
+    def __init__(self, hub_id: str, revision: str | None) -> None:
+        self.hub_id, self._offline = hub_id, False
+        config = self._download("config.json", revision)
+        if config is None:
+            at = f" at revision {revision}" if revision else ""
+            raise QuantkitError(
+                f"{hub_id} is not a folder, and the Hub has no such model with a config.json{at}. "
+                "Check the spelling and the network."
+            )
+        super().__init__(config.parent)
+
+    def find(self, name: str) -> Path | None:
+        return super().find(name) or (None if self._offline else self._download(name, self.folder.name))
+
+    def names(self) -> list[str]:
+        from huggingface_hub import errors, list_repo_files
+
+        try:
+            if self._offline:
+                return super().names()
+            return [name for name in list_repo_files(str(self), revision=self.folder.name) if "/" not in name]
+        except (errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
+            return super().names()
+
+    def _download(self, name: str, revision: str | None) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(str(self), name, revision=revision))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
+            if isinstance(answer, errors.GatedRepoError):
+                raise QuantkitError(
+                    f"{self} is gated. Accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN."
+                ) from error
+            if status in (401, 403):
+                raise QuantkitError(
+                    f"{self} is not a folder, and the Hub does not serve it (HTTP {status}). Check the spelling. If "
+                    "it is gated or private, get access on its Hub page, then run `hf auth login` or set HF_TOKEN."
+                ) from error
+            if status not in (None, 404):
+                raise QuantkitError(f"The Hub answered HTTP {status} for {name} in {self}. Try again.") from error
+            if status is None and isinstance(error, errors.LocalEntryNotFoundError) and not self._offline:
+                self._offline = True
+                log.warning(f"The Hub cannot be reached, so only the cached files of {self} are used.")
+            return None
+
+
+def locate(location: Location, revision: str | None = None) -> Files:
+    path = Path(location).expanduser()
+    if path.is_dir():
+        if revision:
+            raise QuantkitError(f"--revision applies to Hub ids, and {location} is a folder.")
+        if not (path / "config.json").is_file():
+            raise QuantkitError(
+                f"{location} has no config.json, so it is not a model's folder. If a quantkit run was writing it, "
+                "run that command again."
+            )
+        return Files(path)
+    if path.suffix == ".gguf":
+        raise QuantkitError("quantkit writes GGUF but does not read it. Run it with llama.cpp, or pass its source.")
+    if path.exists():
+        raise QuantkitError(f"{location} is a file. Pass the folder that holds config.json and the weights.")
+    if not isinstance(location, str) or not HUB_ID.fullmatch(location):
+        raise QuantkitError(f"There is no folder {location}, and that is not a Hub id such as owner/name.")
+    return HubFiles(location, revision)
+
+
+def local_paths(locations: Location | Iterable[Location]) -> list[Path]:
+    return [Path(own).expanduser() for own in ([locations] if isinstance(locations, str | os.PathLike) else locations)]

@@ -1,0 +1,126 @@
+"""Put results in place so that they are complete or not loadable, and never on top of someone else's files."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.files import Files, Location
+
+MANIFEST = "quantkit.json"
+MANIFEST_VERSION = 1
+STAGING = ".quantkit-partial"
+GGUF_MARK = "quantkit"  # among the first keys of every GGUF file that we write
+LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def exclusive(lock_path: Path, output: Path) -> Iterator[None]:
+    lock = FileLock(lock_path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise QuantkitError(f"Another quantkit run is writing {output}. Wait, or choose another -o.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        lock_path.unlink(missing_ok=True)
+
+
+class Output:
+    """A folder, or a lone `.gguf` file. Work goes into `staging`, and `commit` moves it into place."""
+
+    def __init__(self, location: Location, source: Files) -> None:
+        self.path = Path(location).expanduser()
+        self.is_file = self.path.suffix.lower() == ".gguf" and not self.path.is_dir()
+        self.workspace = self.path.with_name(f".{self.path.name}{STAGING}") if self.is_file else self.path / STAGING
+        self.staging = self.workspace / "files"
+        self._committed = False
+        if self.path.resolve() == source.folder.resolve():
+            raise QuantkitError(f"The output folder {self.path} is the input. Choose another with -o.")
+        self._require_ours()
+
+    def _require_ours(self) -> None:
+        if not self.path.exists():
+            return
+        if self.path.is_dir():
+            present = {path.name for path in self.path.iterdir()} - {STAGING} - LITTER
+            ours = not present or bool(self._old_files())
+        else:
+            with self.path.open("rb") as file:
+                head = file.read(256)
+            ours = self.is_file and head.startswith(b"GGUF") and GGUF_MARK.encode() in head
+        if not ours:
+            raise QuantkitError(f"{self.path} exists and quantkit did not write it. Choose another -o, or remove it.")
+
+    def _old_files(self) -> set[str]:
+        listed = Files(self.path).json(MANIFEST).get("files")
+        return {MANIFEST, *listed} if isinstance(listed, list) else set()
+
+    @contextmanager
+    def writing(self, key: str | None, size: int) -> Iterator[Path]:
+        """Hold the output for one run. If that fails, a later run with the same `key` finds its finished shards."""
+        created = not self.path.exists()
+        self.workspace.mkdir(parents=True, exist_ok=True)
+        try:
+            with exclusive(self.workspace / "lock", self.path):
+                try:
+                    self._prepare(key, size)
+                    yield self.staging
+                finally:
+                    if self._committed or key is None or not any(self.staging.glob("*.safetensors")):
+                        shutil.rmtree(self.staging, ignore_errors=True)
+        except OSError as error:
+            raise QuantkitError(
+                f"Cannot write {self.path}: {error.strerror or error}. Put that right and run the same command again: "
+                "finished work is kept."
+            ) from error
+        finally:
+            for folder in [self.workspace, self.path] if created else [self.workspace]:
+                with suppress(OSError):
+                    folder.rmdir()  # only if it is empty
+
+    def _prepare(self, key: str | None, size: int) -> None:
+        stamp = self.staging / ".key"
+        if self.staging.exists() and not (key and stamp.exists() and stamp.read_text(encoding="ascii") == key):
+            shutil.rmtree(self.staging)
+        self.staging.mkdir(exist_ok=True)
+        needed = size - sum(path.stat().st_size for path in self.staging.iterdir())
+        if needed > (free := shutil.disk_usage(self.staging).free):
+            raise QuantkitError(
+                f"{self.path} needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. Free some "
+                "space, or choose another -o."
+            )
+        stamp.write_text(key or "", encoding="ascii")
+
+    def commit(self, names: list[str], manifest: Mapping[str, Any]) -> int:
+        """Move the staged files into place, and return their size. Loaders need the last of them."""
+        for name in names:
+            with (self.staging / name).open("rb+") as file:
+                os.fsync(file.fileno())
+        if self.is_file:
+            (self.staging / names[-1]).replace(self.path)
+            self._committed = True
+            return self.path.stat().st_size
+        old = self._old_files()
+        if foreign := [name for name in names if name not in old and (self.path / name).exists()]:
+            raise QuantkitError(f"{self.path / foreign[0]} is not quantkit's. Move it and run the same command again.")
+        write_json(self.staging / MANIFEST, {"version": MANIFEST_VERSION, **manifest, "files": names})
+        stale = [path for path in self.path.iterdir() if path.name in old - {MANIFEST}]
+        for path in sorted(stale, key=lambda path: path.name != "config.json"):
+            path.unlink()
+        for name in [MANIFEST, *names]:
+            (self.staging / name).replace(self.path / name)
+        self._committed = True
+        return sum((self.path / name).stat().st_size for name in names)

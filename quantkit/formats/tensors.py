@@ -1,0 +1,103 @@
+"""A checkpoint's safetensors shards, read one mapped tensor at a time."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.files import Files
+from quantkit.weights import BFLOAT16, FLOAT8
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+DTYPES = {"BF16": BFLOAT16, "F8_E4M3": FLOAT8, "BOOL": np.dtype(bool)} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}")
+    for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
+    for size in sizes
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        """Map the tensor. Each has a mapping of its own, so its pages leave the process when the array does."""
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        mapped = np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes)
+        return np.asarray(mapped).view(self.dtype).reshape(self.shape)
+
+
+def read_shard(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header against the file's size, but can neither map nor read FP8 for NumPy.
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            if file.read(24).startswith(b"version https://git-lfs"):
+                raise QuantkitError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
+        raise QuantkitError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        if entry["dtype"] not in DTYPES:
+            raise QuantkitError(f"{name} in {path} has dtype {entry['dtype']}, which quantkit does not read.")
+    return {
+        name: StoredTensor(path, 8 + size + entry["data_offsets"][0], DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        for name, entry in header.items()
+    }
+
+
+def write_shard(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    """A shard that exists is whole."""
+    partial = path.with_suffix(".partial")
+    try:
+        save_file({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}, partial, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    partial.replace(path)
+
+
+def read_tensors(files: Files) -> dict[str, StoredTensor]:
+    # As in transformers, a single file wins over an index.
+    weight_map = {} if files.find(SINGLE) else files.json(INDEX).get("weight_map", {})
+    if not isinstance(weight_map, dict):
+        raise QuantkitError(f"{INDEX} in {files} has no usable weight_map.")
+    for shard in weight_map.values():
+        if not isinstance(shard, str) or Path(shard).name != shard:
+            raise QuantkitError(f"{INDEX} in {files} names {shard!r}, which is not a file of that folder.")
+    shards = sorted(set(weight_map.values())) or [_lone_shard(files)]
+    paths = files.find_all(shards)
+    if missing := sorted(set(shards) - {path.name for path in paths}):
+        raise QuantkitError(f"{files} lacks the shard {missing[0]}. Download or copy it again.")
+    tensors = {name: tensor for path in paths for name, tensor in read_shard(path).items()}
+    if missing := sorted(weight_map.keys() - tensors.keys()):
+        raise QuantkitError(f"{weight_map[missing[0]]} in {files} lacks {missing[0]}. Download or copy it again.")
+    return tensors
+
+
+def _lone_shard(files: Files) -> str:
+    """Early GPTQ uploads name their one file freely."""
+    found = [SINGLE] if files.find(SINGLE) else [name for name in files.names() if name.endswith(".safetensors")]
+    if len(found) > 1:
+        raise QuantkitError(f"{files} has several .safetensors files and no {INDEX}. Restore the index, or keep one.")
+    if not found:
+        raise QuantkitError(
+            f"{files} has no .safetensors weights. quantkit does not open pickled .bin or .pt files: load them with "
+            "transformers and call save_pretrained."
+        )
+    return found[0]

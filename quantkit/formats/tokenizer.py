@@ -1,0 +1,132 @@
+"""A model's tokenizer and chat template, without the seconds that importing transformers takes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import tokenizers
+from jinja2 import Template, TemplateError, ext, nodes, parser, sandbox
+
+from quantkit.errors import QuantkitError
+from quantkit.formats.files import Files
+
+Messages = Sequence[Mapping[str, Any]]
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+def has_tokenizer(files: Files) -> bool:
+    return any(files.find(name) for name in VOCABULARY_FILES)
+
+
+class Tokenizer:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.backend = _backend(files)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+        named = {key: self.settings[key] for key in SPECIAL_TOKENS if self.settings.get(key)}
+        self.special = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items()}
+        probe = self.backend.encode("a")
+        self.prefix: list[int] = (
+            probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
+        )
+        """What the tokenizer puts before a text: the BOS token, or nothing."""
+
+    def special_id(self, role: str) -> int | None:
+        return self.backend.token_to_id(self.special[role]) if role in self.special else None
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenize plain text, with one BOS if the model uses one, even if the text spells it out."""
+        ids = self._ids(text)
+        return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
+
+    def encode_chat(
+        self, messages: Messages, *, reply: bool, system: str | None = None, tools: Any = None
+    ) -> list[int]:
+        """Tokenize a conversation. The template writes its own BOS. With `reply`, it opens the assistant's turn."""
+        if self.chat_template is None:
+            raise QuantkitError(f"{self.files} has no chat template, so it takes plain text, not messages.")
+        _require_messages(messages)
+        if system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        try:
+            text = self._template.render(
+                messages=messages, tools=tools, documents=None, add_generation_prompt=reply, **self.special
+            )
+        except (TemplateError, TypeError) as error:
+            raise QuantkitError(f"The chat template of {self.files} rejects these messages: {error}") from error
+        return self._ids(text)
+
+    def encode_turns(self, messages: Messages) -> list[int]:
+        """Tokenize a conversation as paragraphs of plain text."""
+        _require_messages(messages)
+        return self.encode("\n\n".join(message.get("content") or "" for message in messages))
+
+    def _ids(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise QuantkitError(f"The text is not valid Unicode at character {error.start}. Use UTF-8.") from error
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        template = self.files.text("chat_template.jinja") or self.settings.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+    @cached_property
+    def _template(self) -> Template:
+        """Templates are written for the environment that transformers gives them, and are untrusted."""
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
+        return environment.from_string(self.chat_template or "")
+
+
+class _GenerationTag(ext.Extension):
+    """`{% generation %}` marks the assistant's text for trainers. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _require_messages(messages: object) -> None:
+    """Templates print whatever they are given, so a wrong key would silently become an empty turn."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise QuantkitError("`messages` must be a list of at least one message.")
+    for number, message in enumerate(messages, 1):
+        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not has_role or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
+            raise QuantkitError(f"Message {number} needs a `role` and a `content`, both strings.")
+
+
+def _reject(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _backend(files: Files) -> tokenizers.Tokenizer:
+    if text := files.text("tokenizer.json"):
+        try:
+            return tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise QuantkitError(f"tokenizer.json in {files} is damaged ({error}). Download it again.") from error
+    if not has_tokenizer(files):
+        raise QuantkitError(f"{files} has no tokenizer. Copy tokenizer.json there from the model's source.")
+    from transformers import AutoTokenizer
+
+    files.find_all([*VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "added_tokens.json"])
+    try:
+        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False).backend_tokenizer
+    except (ImportError, ValueError) as error:
+        raise QuantkitError(f"{files} has no tokenizer.json, and transformers cannot build one: {error}") from error
