@@ -1,0 +1,68 @@
+"""The cpu backend: Numba kernels, in one fused step where the model is Llama-shaped."""
+
+from collections.abc import Iterable
+from concurrent.futures import Executor
+
+import numpy as np
+
+from quantkit.architectures.families import HEAD
+from quantkit.architectures.llama_shape import why_not_llama_shaped
+from quantkit.backends.base import STEP_ROWS, Backend
+from quantkit.backends.fused import FusedBackend
+from quantkit.formats.checkpoint import Checkpoint, require_finite
+from quantkit.kernels.instruction_sets import this_cpu
+from quantkit.kernels.linear import Linear, LinearBuilder
+from quantkit.kernels.program import Workers
+from quantkit.kernels.strips import Strips, narrowed, to_strips
+
+
+def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int) -> Backend:
+    builder = LinearBuilder(Workers(threads), STEP_ROWS)
+    names = checkpoint.block_linears()
+    strips = _load_strips(checkpoint, [HEAD, *names], builder.workers.pool)
+    kernel = _describe(strips[name] for name in names)
+    if (reason := why_not_llama_shaped(checkpoint.config)) is None:
+        return FusedBackend(checkpoint, strips, builder, kv_bits, f"{kernel}, fused step")
+    return _in_modules(checkpoint, strips, builder, kv_bits, f"{kernel}, in transformers' modules ({reason})")
+
+
+def _load_strips(checkpoint: Checkpoint, names: list[str], pool: Executor) -> dict[str, Strips]:
+    # An int8 head adds about 0.0004 to the KL: little beside int4 weights, but as much again beside int8 ones.
+    narrow = any(scheme.bits <= 4 for scheme in checkpoint.contents.schemes)
+
+    def load(name: str) -> Strips:
+        weight = checkpoint.weight(name)
+        if isinstance(weight, np.ndarray):
+            require_finite(f"{name}.weight in {checkpoint}", weight)
+            weight = narrowed(weight) if narrow and name == HEAD else weight
+        return to_strips(weight)
+
+    return dict(zip(names, pool.map(load, names), strict=True))
+
+
+def _describe(strips: Iterable[Strips]) -> str:
+    kinds = sorted({f"int{own.encoding.bits}" if own.encoding.bits else "float" for own in strips})
+    return f"{this_cpu().name} {' and '.join(kinds)}"
+
+
+def _in_modules(
+    checkpoint: Checkpoint, strips: dict[str, Strips], builder: LinearBuilder, kv_bits: int, kernel: str
+) -> Backend:
+    import torch
+
+    from quantkit.architectures.modules import Function
+    from quantkit.backends.modular import ModularBackend
+    from quantkit.backends.network import Network
+
+    def make_linear(name: str, _: object, bias: np.ndarray | None) -> torch.nn.Module:
+        linear = Linear(strips[name], bias, builder)
+
+        def multiply(x: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(linear(x.reshape(-1, x.shape[-1]).numpy())).unflatten(0, x.shape[:-1])
+
+        return Function(multiply)
+
+    torch.set_num_threads(builder.workers.threads)
+    backend = ModularBackend("cpu", kernel, Network(checkpoint), make_linear, kv_bits)
+    backend.weight_bytes = sum(own.data.nbytes for own in strips.values())
+    return backend

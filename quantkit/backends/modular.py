@@ -1,0 +1,78 @@
+"""A backend made of transformers' own modules, around any kind of linear."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantkit.architectures.modules import PlainLinear, causal_attention
+from quantkit.backends.base import PAGE_TOKENS, spans
+from quantkit.backends.network import MakeLinear, Network
+from quantkit.formats.checkpoint import Checkpoint
+from quantkit.machine import available_memory
+
+
+class ModularBackend:
+    def __init__(self, name: str, kernel: str, network: Network, make_linear: MakeLinear, kv_bits: int) -> None:
+        self.name, self.kernel, self.network, self.kv_bits = name, kernel, network, kv_bits
+        network.fill(network.names, make_linear)
+        config = network.model.config
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        self._page_shape = config.num_hidden_layers, 2, kv_heads, PAGE_TOKENS, head_dim
+        self.page_bytes = 4 * int(np.prod(self._page_shape))
+        self.weight_bytes = 4 * sum(rows * columns for rows, columns in network.linears.values())
+        self._pages: dict[int, Tensor] = {}
+
+    @torch.inference_mode()
+    def step(
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        sequences: np.ndarray,
+        page_tables: Sequence[Sequence[int]],
+        logit_rows: np.ndarray,
+    ) -> np.ndarray:
+        bounds = spans(sequences)
+
+        def attend(block: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            fresh, results = self._rounded(torch.stack([k, v])), []
+            for start, stop in bounds:
+                table = page_tables[sequences[start]]
+                keys, values = self._extend(table, block, int(positions[start]), fresh[:, :, start:stop])
+                results.append(causal_attention(q[:, start:stop], keys, values, scale, window))
+            return torch.cat(results, 1)
+
+        hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), attend)
+        return self.network.logits(hidden[logit_rows]).numpy()
+
+    def _rounded(self, fresh: Tensor) -> Tensor:
+        """What an int8 cache would keep. The pages stay float32."""
+        if self.kv_bits != 8:
+            return fresh
+        scales = fresh.abs().amax(-1, keepdim=True).clamp_min(1e-9) / 127
+        return (fresh / scales).round() * scales
+
+    def _extend(self, table: Sequence[int], block: int, first: int, fresh: Tensor) -> Tensor:
+        """Store keys and values [2, heads, tokens, head_dim] from position `first` on, and return all so far."""
+        length, parts = first + fresh.shape[2], []
+        for start, number in zip(range(0, length, PAGE_TOKENS), table, strict=False):
+            if number not in self._pages:
+                self._pages[number] = torch.empty(self._page_shape)
+            page = self._pages[number][block, :, :, : length - start]
+            if start + PAGE_TOKENS > first:
+                page[:, :, max(first - start, 0) :] = fresh[:, :, max(start - first, 0) : start + PAGE_TOKENS - first]
+            parts.append(page)
+        return torch.cat(parts, 2)
+
+
+def open_reference(checkpoint: Checkpoint, threads: int, kv_bits: int) -> ModularBackend:
+    """Plain torch in float32. Weights are expanded once if that takes under half of the memory, else for each step."""
+    torch.set_num_threads(threads)
+    network = Network(checkpoint)
+    keep = 4 * sum(rows * columns for rows, columns in network.linears.values()) < available_memory() / 2
+    kernel = "torch float32" if keep else "torch float32, expanding the weights for each step"
+    return ModularBackend(
+        "reference", kernel, network, lambda _, weight, bias: PlainLinear(weight, bias, torch.float32, keep), kv_bits
+    )

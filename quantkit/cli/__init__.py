@@ -1,0 +1,50 @@
+"""The command line: it parses, calls the Python API and prints. Heavy imports wait until a command runs."""
+
+import logging
+import os
+import sys
+import warnings
+
+import typer
+
+from quantkit import __version__
+from quantkit.cli import convert, measure, run
+from quantkit.errors import QuantkitError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (convert.quantize, run.generate, convert.export, convert.check, measure.bench):
+    app.command()(command)
+app.command("eval")(measure.evaluate)
+app.command()(measure.backends)
+app.command()(convert.recipes)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"quantkit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(version: bool = typer.Option(False, "--version", callback=_print_version, help="Show the version.")) -> None:
+    """Quantize a language model to int4 or int8, prove its quality, export it and generate from it."""
+
+
+class _Remarks(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)  # looked up each time, since a progress bar replaces it
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    for library in ("TRANSFORMERS", "HF_HUB"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    logging.getLogger().addHandler(logging.NullHandler())
+    logger = logging.getLogger("quantkit")
+    logger.handlers, logger.propagate = [_Remarks()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="quantkit")
+    except (QuantkitError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Page tables, sampling, speculation and batching over a backend's step."""

@@ -1,0 +1,79 @@
+"""From logits to the next token."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.errors import QuantkitError, require_at_least
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least("--top-k", self.top_k, 0)
+        if not 0 <= self.temperature < math.inf:
+            raise QuantkitError(f"--temperature must be 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise QuantkitError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise QuantkitError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}.")
+
+    @classmethod
+    def over(cls, defaults: Mapping[str, Any], **given: Any) -> "Sampling":
+        """Fill what is not given from a model's generation config. Giving top-p or top-k asks for sampling."""
+        chosen = {key: defaults.get(key) if value is None else value for key, value in given.items()}
+        if given["temperature"] is None:
+            samples = defaults.get("do_sample") or given["top_p"] is not None or given["top_k"] is not None
+            chosen["temperature"] = (
+                (1.0 if chosen["temperature"] is None else chosen["temperature"]) if samples else 0.0
+            )
+        return cls(**{key: value for key, value in chosen.items() if value is not None})
+
+
+class Sampler:
+    """Draws one random number for each token, so a seed gives the same text however tokens are batched."""
+
+    def __init__(self, sampling: Sampling, seed: int | None) -> None:
+        require_at_least("--seed", seed, 0)
+        self.sampling, self.random = sampling, np.random.default_rng(seed)
+
+    def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        settings = self.sampling
+        if settings.repetition_penalty != 1:
+            logits, seen = logits.copy(), np.asarray(history)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / settings.repetition_penalty, settings.repetition_penalty)
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            raise QuantkitError("The model's logits are not finite. Its weights are damaged: download them again.")
+        if settings.temperature < 1e-6:
+            return best
+        tokens = np.arange(len(logits))
+        if 0 < settings.top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
+        weights = np.exp(
+            ((logits[tokens] if len(tokens) < len(logits) else logits) - logits[best]) / settings.temperature
+        )
+        if settings.top_p < 1:
+            kept = _nucleus(weights, settings.top_p)
+            tokens, weights = tokens[kept], weights[kept]
+        ends = weights.cumsum(dtype=np.float64)
+        return int(tokens[ends.searchsorted(self.random.random() * ends[-1], side="right")])
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The fewest tokens that hold `share` of the weight. Only those above a falling floor are sorted."""
+    needed = share * weights.sum(dtype=np.float64)
+    for floor in (1e-2, 1e-3, 1e-4, 1e-6, 0):
+        candidates = np.flatnonzero(weights >= floor)
+        if weights[candidates].sum(dtype=np.float64) >= needed:
+            break
+    ranked = candidates[np.argsort(-weights[candidates], kind="stable")]
+    return ranked[: weights[ranked].cumsum(dtype=np.float64).searchsorted(needed) + 1]

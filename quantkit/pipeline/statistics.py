@@ -1,0 +1,45 @@
+"""What GPTQ needs to know about a linear's inputs, summed over tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+PANEL = 256
+
+
+def compute_dtype() -> torch.dtype:
+    """bfloat16 is several times faster than float32 on CPUs that have instructions for it, and slower elsewhere."""
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+@contextmanager
+def _products_in(dtype: torch.dtype) -> Iterator[None]:
+    """Multiply in `dtype`, but sum and return float32: a bfloat16 result is too coarse for a Hessian."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16" if dtype == torch.bfloat16 else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+class Moments:
+    """For inputs x and some companion y of each token: Σ x xᵀ and Σ y xᵀ."""
+
+    def __init__(self, inputs: int, companions: int, dtype: torch.dtype) -> None:
+        self._lower, self.cross, self.dtype = torch.zeros(inputs, inputs), torch.zeros(companions, inputs), dtype
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        x = x.float()
+        with _products_in(self.dtype):
+            for start in range(0, x.shape[1], PANEL):  # it is symmetric, so half of the work will do
+                stop = start + PANEL
+                self._lower[start:stop, :stop] += x[:, start:stop].T @ x[:, :stop]
+            self.cross += y.float().T @ x
+
+    def hessian(self) -> Tensor:
+        for start in range(PANEL, len(self._lower), PANEL):
+            self._lower[:start, start : start + PANEL] = self._lower[start : start + PANEL, :start].T
+        return self._lower

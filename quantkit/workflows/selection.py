@@ -1,0 +1,93 @@
+"""Decide, before any work, which linears a recipe quantizes and how, and whether the result will load."""
+
+import logging
+from fnmatch import fnmatchcase
+
+from quantkit.architectures.families import HEAD
+from quantkit.errors import QuantkitError, require_at_least
+from quantkit.formats import engines
+from quantkit.formats.checkpoint import Checkpoint
+from quantkit.formats.layout import Contents, PackedLinear
+from quantkit.formats.settings import identify
+from quantkit.formats.writer import FOLDER_FORMATS, require_fit
+from quantkit.weights import PER_CHANNEL
+from quantkit.workflows.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+GROUP_SIZES = (128, 64, 32)
+
+
+def select(source: Checkpoint, recipe: Recipe, tp: int) -> tuple[str, Contents]:
+    """Return the output's format and contents."""
+    require_at_least("--tp", tp, 1)
+    family = source.family
+    groups = [
+        group
+        for block in range(source.blocks)
+        for *inputs, output in (family.linears(block, branch) for branch in family.branches)
+        for group in (inputs, [output])
+    ]
+    skipped = _skipped(groups, recipe.skip)
+    shapes = {name: source.linear_shape(name) for group in groups for name in group if name not in skipped}
+    if not shapes:
+        raise QuantkitError("--skip matches every linear, so nothing is left to quantize.")
+    scheme = recipe.scheme(_group_size(shapes, recipe, tp))
+    packed = {name: PackedLinear(rows, columns, scheme) for name, (rows, columns) in sorted(shapes.items())}
+    contents = Contents(packed, tuple(sorted([*skipped, HEAD])))
+    kind = recipe.format
+    if kind == "auto":
+        plain = scheme.symmetric and scheme.activations == "unquantized"
+        kind = "gptq" if plain or family.transposed else "compressed-tensors"
+    require_fit(kind, contents, source)
+    if recipe.quantize_activations and kind != "compressed-tensors":
+        raise QuantkitError(f"The {kind} format cannot record quantized activations. Use --format compressed-tensors.")
+    if kind != "gguf":
+        _require_loadable(source, kind, contents, tp)
+    return kind, contents
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern is a glob over whole parts of a name: `down_proj`, `layers.0`, `layers.3?.mlp`."""
+    return any(fnmatchcase(name, form) for own in (pattern, f"*.{pattern}") for form in (own, f"{own}.*"))
+
+
+def _skipped(groups: list[list[str]], patterns: list[str]) -> set[str]:
+    names = [name for group in groups for name in group]
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in [*names, HEAD]):
+            raise QuantkitError(f"--skip {pattern!r} matches no linear. They have names like {names[-1]}.")
+    asked = {name for name in names if any(_matches(name, pattern) for pattern in patterns)}
+    skipped = {name for group in groups if asked & set(group) for name in group}
+    if extra := sorted(skipped - asked):
+        log.warning(f"Engines fuse linears that share an input, so {len(extra)} more are skipped, such as {extra[0]}.")
+    return skipped
+
+
+def _group_size(shapes: dict[str, tuple[int, int]], recipe: Recipe, tp: int) -> int:
+    def misfit(size: int, ranks: int) -> str | None:
+        split = engines.SPLIT_BY_INPUT
+        return next((n for n, (_, k) in shapes.items() if k % (size * (ranks if n.endswith(split) else 1))), None)
+
+    if name := misfit(32 // recipe.bits, 1):
+        raise QuantkitError(f"{name} has {shapes[name][1]} inputs, which do not fill 32-bit words. Use --skip.")
+    fitting = [size for size in GROUP_SIZES if not misfit(size, tp)]
+    wanted = recipe.group_size or (fitting or GROUP_SIZES[-1:])[0]
+    if wanted != PER_CHANNEL and (name := misfit(wanted, 1 if recipe.group_size else tp)):
+        ranks = f" over {tp} ranks" if tp > 1 else ""
+        raise QuantkitError(
+            f"Groups of {wanted} do not divide the {shapes[name][1]} inputs of {name}{ranks}. These values of "
+            f"--group-size fit: {', '.join(map(str, [*fitting, PER_CHANNEL]))} (-1 is per channel)."
+        )
+    return wanted
+
+
+def _require_loadable(source: Checkpoint, kind: str, contents: Contents, tp: int) -> None:
+    """Refuse what no engine, or not this many ranks, will load. Say at once what vLLM alone will not."""
+    settings = FOLDER_FORMATS[kind].settings(contents)
+    identify(settings)
+    candidate = engines.Candidate(kind, settings, contents, source.config)
+    if problems := engines.problems("vllm", candidate, tp):
+        if tp > 1 or engines.problems("transformers", candidate, 1):
+            raise QuantkitError(f"vLLM would not load the result. {problems[-1]}")
+        log.warning(f"transformers will load the result, but vLLM will not. {problems[0]}")
