@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit import QuantkitError
+from quantkit.backends import open_backend
+from quantkit.formats.checkpoint import Checkpoint
+from quantkit.inference.runner import Context, Runner, Work
+from tests.tiny import (
+    edit_json,
+    expanded,
+    make_model,
+    our_logits,
+    random_tokens,
+    relative_error,
+    replace_tensors,
+    tensors_of,
+    transformers_logits,
+)
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+# A name, the family, what to change in its config, and whether the fused step runs it.
+MODELS = [
+    ("llama", "llama", {}, True),
+    ("biases and a tied head", "llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, True),
+    ("llama3 rope", "llama", {"rope_parameters": LLAMA3}, True),
+    ("linear rope", "llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}, True),
+    ("odd sizes", "llama", {"hidden_size": 96, "head_dim": 24, "intermediate_size": 160, "vocab_size": 323}, True),
+    ("one kv head", "llama", {"num_attention_heads": 32, "num_key_value_heads": 1, "head_dim": 8}, True),
+    ("yarn", "llama", {"rope_parameters": YARN}, False),
+    ("mistral", "mistral", {"sliding_window": 70}, True),
+    ("qwen2", "qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}, True),
+    ("qwen3", "qwen3", {"head_dim": 128}, True),
+    ("gpt2", "gpt2", {}, False),
+]
+TOKENS = random_tokens(600)
+
+
+@pytest.mark.parametrize(("family", "changes", "fused"), [pytest.param(*own[1:], id=own[0]) for own in MODELS])
+def test_each_family_matches_transformers_before_and_after_quantizing(family, changes, fused, rows, tmp_path):
+    model, out = make_model(tmp_path / "model", family, **changes), tmp_path / "out"
+    expected = transformers_logits(model, TOKENS)
+    assert ("fused" in open_backend(Checkpoint(model), "cpu").kernel) == fused
+    assert relative_error(our_logits(model, TOKENS, "reference"), expected) < 1e-4
+    assert relative_error(our_logits(model, TOKENS, "cpu"), expected) < 1e-3
+
+    quantkit.quantize(model, out, calibration=rows, held_out_tokens=0)
+    rounded = transformers_logits(model, TOKENS, expanded(out))
+    assert relative_error(our_logits(out, TOKENS, "reference"), rounded) < 1e-4
+    assert relative_error(our_logits(out, TOKENS, "cpu"), rounded) < 0.025  # int8 inputs, on a narrow model
+
+    quantkit.quantize(model, out, method="rtn", held_out_tokens=0)
+    assert relative_error(rounded, expected) < relative_error(our_logits(out, TOKENS, "reference"), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_long_prompt_matches_transformers(tiny, backend):
+    tokens = random_tokens(4096)
+    assert relative_error(our_logits(tiny, tokens, backend)[-600:], transformers_logits(tiny, tokens)[-600:]) < 1e-3
+
+
+@pytest.mark.parametrize(("backend", "tolerance"), [("cpu", 0), ("reference", 1e-4)])
+def test_a_ragged_batch_on_reused_pages_matches_each_sequence_alone(int4, backend, tolerance):
+    runner = Runner(open_backend(Checkpoint(int4), backend))
+    texts = [random_tokens(length, seed) for seed, length in enumerate((150, 3, 70))]
+    alone = [np.concatenate(list(runner.score(text))) for text in texts]
+    contexts = [Context() for _ in texts]
+    runner.advance(
+        [Work(context, text[:cut], 0) for context, text, cut in zip(contexts, texts, (63, 1, 69), strict=True)]
+    )
+    batch = [
+        Work(own, text[own.length :], min(len(text) - own.length, 5)) for own, text in zip(contexts, texts, strict=True)
+    ]
+    for logits, expected in zip(runner.advance(batch), alone, strict=True):
+        assert relative_error(logits, expected[-len(logits) :]) <= tolerance
+
+
+def test_the_int8_cache_is_half_the_size_and_close_to_the_reference(tiny):
+    wide, narrow = (open_backend(Checkpoint(tiny), "cpu", kv_bits=bits).page_bytes for bits in (16, 8))
+    assert narrow < 0.55 * wide
+    exact, rounded = our_logits(tiny, TOKENS), our_logits(tiny, TOKENS, kv_bits=8)
+    assert 1e-3 < relative_error(rounded, exact) < 0.02
+    assert relative_error(rounded, our_logits(tiny, TOKENS, "reference", kv_bits=8)) < 0.3 * relative_error(
+        rounded, exact
+    )
+
+
+def test_int8_weights_lose_nothing_to_the_cpu_backend(tiny, tmp_path):
+    quantkit.quantize(tiny, tmp_path, "int8", held_out_tokens=0)
+    original, reference = our_logits(tiny, TOKENS, "reference"), our_logits(tmp_path, TOKENS, "reference")
+    assert relative_error(our_logits(tmp_path, TOKENS), reference) < 0.05 * relative_error(reference, original)
+
+
+def test_activations_past_the_fp16_range_stay_finite(tiny, rows, copy_of, tmp_path):
+    model, tensors = copy_of(tiny), tensors_of(tiny)
+    for name in ("up_proj", "down_proj"):
+        tensors[f"model.layers.0.mlp.{name}.weight"] *= np.array(2048, tensors["lm_head.weight"].dtype)
+    replace_tensors(model, tensors)
+    out = tmp_path / "out"
+    assert quantkit.quantize(model, out, calibration=rows).fallbacks == []
+    expected = transformers_logits(model, TOKENS[:50], expanded(out))
+    for backend in ("cpu", "reference"):
+        assert relative_error(our_logits(out, TOKENS[:50], backend), expected) < 0.05
+    assert Checkpoint(out).config["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"intermediate_size": 512}, "config.json implies"),
+        ({"num_key_value_heads": 4}, "config.json implies"),
+        ({"num_hidden_layers": 3}, "names 3 blocks, and its tensors make 2"),
+        ({"num_hidden_layers": 1}, "names 1 blocks"),
+        ({"attention_bias": True}, "lacks"),
+        ({"model_type": "falcon"}, "'falcon' is not supported"),
+    ],
+)
+def test_a_config_that_does_not_fit_the_tensors_is_refused(int4, copy_of, backend, changes, message):
+    folder = copy_of(int4)
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(QuantkitError, match=message):
+        quantkit.load(folder, backend)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "exllamav2"])
+def test_a_backend_that_cannot_run_says_what_is_missing(int4, backend):
+    with pytest.raises(QuantkitError, match=f"{backend} backend cannot run: it needs an NVIDIA GPU"):
+        quantkit.load(int4, backend)
