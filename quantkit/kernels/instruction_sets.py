@@ -30,7 +30,7 @@ class Vnni(InstructionSet):
     def __init__(self, name: str, bits: int) -> None:
         self.name, self.bits = name, bits
         if bits == 512:
-            self.shapes = ((1, 4), (2, 4), (4, 4), (8, 2), (16, 1))
+            self.shapes = ((1, 4), (2, 4), (4, 4), (8, 2))
 
     def multiply(self, e: Emitter, run: Value, codes: Value, inputs: Value) -> Value:
         def dot(*pieces: Value) -> Value:
