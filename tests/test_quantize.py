@@ -8,7 +8,7 @@ import torch
 import quantkit
 from quantkit import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.pipeline import driver, streams
+from quantkit.pipeline import branch, driver, streams
 from tests.tiny import (
     TEXT,
     contents_of,
@@ -88,10 +88,10 @@ def test_a_nan_weight_is_named_and_leaves_nothing(tiny, rows, copy_of, tmp_path)
 
 def test_uneven_rows_give_the_same_statistics_in_any_batch(tiny, tmp_path, monkeypatch):
     rows = write_lines(tmp_path / "a.jsonl", [{"input_ids": random_tokens(n, n)} for n in (5, 90, 33, 200)])
-    hessians, solve = [], driver.solve
+    hessians, solve = [], branch.solve
     monkeypatch.setattr(driver, "compute_dtype", lambda: torch.float32)
     monkeypatch.setattr(
-        driver, "solve", lambda weight, hessian, *rest: hessians.append(hessian) or solve(weight, hessian, *rest)
+        branch, "solve", lambda weight, hessian, *rest: hessians.append(hessian) or solve(weight, hessian, *rest)
     )
     for tokens in (1, 1024):
         monkeypatch.setattr(streams, "CHUNK_TOKENS", tokens)
@@ -101,7 +101,7 @@ def test_uneven_rows_give_the_same_statistics_in_any_batch(tiny, tmp_path, monke
 
 
 def test_recomputing_gives_the_same_bytes_as_caching(tiny, rows, int4, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "available_memory", lambda: 0)
+    monkeypatch.setattr(branch, "available_memory", lambda: 0)
     quantkit.quantize(tiny, tmp_path, calibration=rows, group_size=64)
     assert contents_of(tmp_path) == contents_of(int4)
 

@@ -42,7 +42,6 @@ def open_backend(checkpoint: Checkpoint, name: str = "auto", threads: int | None
     require_available(name)
     require_at_least("--threads", threads, 1)
     require_choice("--kv-bits", kv_bits, (16, 8))
-    threads = threads or physical_cores()
     if name == "reference":
         from quantkit.backends.modular import open_reference
 
@@ -50,7 +49,7 @@ def open_backend(checkpoint: Checkpoint, name: str = "auto", threads: int | None
     else:
         from quantkit.backends.cpu import open_cpu
 
-        backend = open_cpu(checkpoint, threads, kv_bits)
+        backend = open_cpu(checkpoint, threads or physical_cores(), kv_bits)
     if name == "auto":
         log.info(f"Backend: {backend.name} ({backend.kernel}), the fastest that runs here.")
     activations = {scheme.activations for scheme in checkpoint.contents.schemes}

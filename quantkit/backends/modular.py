@@ -67,9 +67,10 @@ class ModularBackend:
         return torch.cat(parts, 2)
 
 
-def open_reference(checkpoint: Checkpoint, threads: int, kv_bits: int) -> ModularBackend:
+def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) -> ModularBackend:
     """Plain torch in float32. Weights are expanded once if that takes under half of the memory, else for each step."""
-    torch.set_num_threads(threads)
+    if threads:
+        torch.set_num_threads(threads)
     network = Network(checkpoint)
     keep = 4 * sum(rows * columns for rows, columns in network.linears.values()) < available_memory() / 2
     kernel = "torch float32" if keep else "torch float32, expanding the weights for each step"

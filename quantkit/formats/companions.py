@@ -29,13 +29,14 @@ LEGAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "
 LEGAL_NAME = re.compile(r"(licen[cs]e|notice|use_policy|copying).*", re.IGNORECASE)
 
 
-def legal_files(source: Files) -> list[Path]:
+def companion_files(source: Files, legal_only: bool = False) -> list[Path]:
     source.find_all(LEGAL_FILES)  # the Hub is asked by name
-    return sorted(path for path in source.folder.iterdir() if path.is_file() and LEGAL_NAME.fullmatch(path.name))
+    legal = sorted(path for path in source.folder.iterdir() if path.is_file() and LEGAL_NAME.fullmatch(path.name))
+    return legal if legal_only else legal + source.find_all(MODEL_FILES)
 
 
 def copy_files(source: Files, folder: Path, legal_only: bool = False) -> list[str]:
-    paths = legal_files(source) + ([] if legal_only else source.find_all(MODEL_FILES))
+    paths = companion_files(source, legal_only)
     for path in paths:
         shutil.copyfile(path, folder / path.name)
         if path.name == "tokenizer_config.json" and (public := _without_paths(own := source.json(path.name))) != own:

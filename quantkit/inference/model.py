@@ -167,7 +167,8 @@ class Model:
     def _drafter(self) -> Drafter:
         if self.draft is None:
             return PromptLookup()
-        return DraftModel(self.draft.runner, self.draft.checkpoint.context, self.checkpoint.vocabulary)
+        shared = min(self.checkpoint.vocabulary, self.draft.checkpoint.vocabulary)  # they may be padded differently
+        return DraftModel(self.draft.runner, self.draft.checkpoint.context, shared)
 
     def result(self, job: Job) -> Generation:
         new, seconds = len(job.tokens) - job.prompt_tokens, job.last_token_at - job.first_token_at

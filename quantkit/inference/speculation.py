@@ -114,6 +114,7 @@ class DraftModel:
         self.guess, self.guessed_at = [], len(tokens)
         for _ in range(count):
             start, unread = time.perf_counter(), self.guess[-1:] or tokens[self.context.length :]
+            unread = [min(token, self.vocabulary - 1) for token in unread]
             self.guess.append(int(self.runner.extend(self.context, unread)[: self.vocabulary].argmax()))
             if len(unread) <= 2:
                 elapsed = time.perf_counter() - start

@@ -19,35 +19,34 @@ class Chunk:
 
     tokens: Tensor
     lengths: list[int]
-    held_out: bool
     exact: Tensor  # [1, tokens, hidden]
     noisy: Tensor
     keywords: dict[str, Any]  # what transformers passes to attention
 
     def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         rows = zip(*(tensor.split(self.lengths, 1) for tensor in (q, k, v)), strict=True)
-        return torch.cat([causal_attention(*row, scale, window) for row in rows], 1)  # type: ignore[call-arg]
+        return torch.cat([causal_attention(q, k, v, scale, window) for q, k, v in rows], 1)
 
 
 def _positions(lengths: Sequence[int]) -> Tensor:
     return torch.cat([torch.arange(length) for length in lengths])
 
 
-def embed(network: Network, rows: Sequence[Sequence[int]], held_out: bool) -> list[Chunk]:
+def embed(network: Network, rows: Sequence[Sequence[int]]) -> list[Chunk]:
     batches: list[list[Sequence[int]]] = []
     for row in rows:
         if not batches or sum(map(len, batches[-1])) + len(row) > CHUNK_TOKENS:
             batches.append([])
         batches[-1].append(row)
-    return [_chunk(network, batch, held_out) for batch in batches]
+    return [make_chunk(network, batch) for batch in batches]
 
 
-def _chunk(network: Network, rows: list[Sequence[int]], held_out: bool) -> Chunk:
+def make_chunk(network: Network, rows: Sequence[Sequence[int]]) -> Chunk:
     tokens, lengths = torch.tensor([token for row in rows for token in row]), [len(row) for row in rows]
     chunks = []
 
     def record(residual: Tensor, *_: Any, **keywords: Any) -> Tensor:
-        chunks.append(Chunk(tokens, lengths, held_out, residual, residual, keywords))
+        chunks.append(Chunk(tokens, lengths, residual, residual, keywords))
         return residual
 
     network.around_blocks(tokens, _positions(lengths), record)

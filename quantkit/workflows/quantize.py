@@ -18,7 +18,7 @@ from quantkit.calibration.rows import Row, RowReader
 from quantkit.errors import QuantkitError, require_choice
 from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint, require_finite
-from quantkit.formats.companions import MODEL_FILES, legal_files
+from quantkit.formats.companions import companion_files
 from quantkit.formats.files import Location, local_paths
 from quantkit.formats.output import Output
 from quantkit.formats.tokenizer import has_tokenizer
@@ -74,7 +74,7 @@ def quantize(
     kind, contents = select(source, chosen, tp)
     require_gguf_name(target, kind, source)
     paths, rows, held_out = _rows(source, chosen)
-    source.files.find_all(MODEL_FILES), legal_files(source.files)  # download them now, not after hours of work
+    companion_files(source.files)  # downloads them now, not after hours of work
     # GGUF is converted from finished shards, so that it too can resume.
     writer = Writer(source, contents, "gptq" if kind == "gguf" else kind)
     settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
@@ -82,7 +82,8 @@ def quantize(
 
     from quantkit.backends.network import Network  # torch comes late, so that a mistake is reported at once
     from quantkit.evaluation.divergence import file_digest
-    from quantkit.pipeline.driver import Driver, Plan
+    from quantkit.pipeline.branch import Plan
+    from quantkit.pipeline.driver import Driver
 
     plan = Plan({name: own.scheme for name, own in contents.packed.items()}, chosen.positive_scales, chosen.correction)
     with target.writing(key, writer.size * (3 if kind == "gguf" else 1)) as folder:
@@ -103,7 +104,7 @@ def quantize(
         scheme=str(contents.schemes[0]),
         calibration_tokens=provenance.calibration_tokens,
         resumed_blocks=resumed,
-        fallbacks=driver.fallbacks,
+        fallbacks=driver.run.fallbacks,
         held_out=provenance.quality,
     )
 
