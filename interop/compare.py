@@ -41,7 +41,7 @@ def theirs(interpreter, consumer, checkpoint, tokens, *options):
 
 
 def gap(result, logprobs):
-    """The mean absolute difference in nats. Two different int4 roundings of one model are about 0.3 apart."""
+    """The mean absolute difference in nats."""
     difference = float(np.abs(np.array(result["logprobs"]) - logprobs).mean())
     print(f"mean difference {difference:.4f} with {result['versions']}")
     return difference

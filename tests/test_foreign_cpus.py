@@ -43,7 +43,11 @@ def program(triple, features, strips, slots, tokens):
         variable.initializer = variable.value_type(bytearray(data))
         return builder.ptrtoint(variable, I64)
 
-    weights, inputs, out = address("w", strips.data.tobytes()), address("x", slots.tobytes()), address("y", bytes(OUT_BYTES))
+    weights, inputs, out = (
+        address("w", strips.data.tobytes()),
+        address("x", slots.tobytes()),
+        address("y", bytes(OUT_BYTES)),
+    )
     layout = I64(strips.data[0].nbytes), I64(strips.data.shape[1])
     emitter = Emitter(builder, enabled_features(features))
     emit_integer_tile(emitter, *strips.encoding[:3], weights, *layout, inputs, I64(tokens), out)

@@ -1,11 +1,9 @@
 """How far a checkpoint's predictions are from its original's."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from quantkit import bundle
 from quantkit.backends import open_backend, require_available
 from quantkit.calibration.rows import RowReader
 from quantkit.errors import QuantkitError, require_at_least
-from quantkit.formats.card import Provenance
+from quantkit.formats.card import Provenance, file_digest
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Location, local_paths
 from quantkit.inference.runner import Runner
@@ -54,11 +52,6 @@ def compare(original: Tensor, quantized: Tensor, following: Tensor) -> Tensor:
         losses = [-own.gather(1, target[:, None])[:, 0] for own in (p, q)]
         results.append(torch.stack([(p.exp() * (p - q)).sum(-1), a.argmax(-1) == b.argmax(-1), *losses], 1))
     return torch.cat(results).double()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def evaluate(

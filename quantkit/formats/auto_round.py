@@ -1,4 +1,7 @@
-"""auto-round's own config, around GPTQ tensors if the weights are symmetric and AWQ tensors if not."""
+"""auto-round's own config, around GPTQ tensors: version 1 if the weights are symmetric, and version 2 if not.
+
+Its AWQ packing is read but never written: unless gptqmodel is installed too, transformers loads that as random weights.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from quantkit.architectures.families import HEAD
 from quantkit.errors import QuantkitError
-from quantkit.formats import awq, gptq
+from quantkit.formats import gptq
 from quantkit.formats.layout import Contents, Format, Settings
 from quantkit.weights import QuantizedWeight
 
@@ -27,14 +30,10 @@ def packing(settings: Settings) -> str:
 def obstacle(contents: Contents) -> str | None:
     if any(scheme.act_order for scheme in contents.schemes):
         return "it has no g_idx, which act-order weights need"
-    if not gptq.is_version_1(contents) and (reason := awq.obstacle(contents)):
-        return f"asymmetric weights take its AWQ packing, and {reason}"
     return gptq.obstacle(contents)
 
 
 def tensors(weight: QuantizedWeight, contents: Contents) -> dict[str, np.ndarray]:
-    if not gptq.is_version_1(contents):
-        return awq.tensors(weight, contents)
     return {suffix: tensor for suffix, tensor in gptq.tensors(weight, contents).items() if suffix != "g_idx"}
 
 
@@ -48,7 +47,7 @@ def settings(contents: Contents) -> dict[str, Any]:
             extra[name] = own
     return {
         "quant_method": "auto-round",
-        "packing_format": "auto_round:auto_gptq" if symmetric else "auto_round:auto_awq",
+        "packing_format": "auto_round:auto_gptq" if symmetric else "auto_round",
         **usual,
         "data_type": "int",
         "block_name_to_quantize": ",".join(contents.block_lists),

@@ -158,7 +158,8 @@ def kernel(engine: str, candidate: Candidate) -> str:
     if not candidate.contents.packed:
         return "unquantized"
     if engine == "transformers":
-        return f"through {PACKAGES[candidate.format]}"
+        both = candidate.format == "auto-round" and candidate.tensors == "awq"
+        return f"through {PACKAGES[candidate.format]}{' and gptqmodel, without which it loads as noise' * both}"
     return "; ".join(dict.fromkeys(_kernel(engine, candidate.contents, own) for own in candidate.contents.schemes))
 
 

@@ -15,9 +15,8 @@ from quantkit.architectures.llama_shape import LlamaShape
 from quantkit.errors import QuantkitError
 from quantkit.formats.card import Provenance, front_matter
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.gguf_tensors import BLOCK, BLOCK_BYTES, block_type, blocks
+from quantkit.formats.gguf_tensors import block_type, blocks
 from quantkit.formats.gguf_vocabulary import Vocabulary
-from quantkit.formats.layout import Contents, widened
 from quantkit.formats.output import GGUF_MARK
 from quantkit.progress import Progress
 from quantkit.weights import BFLOAT16, QuantizedWeight
@@ -37,14 +36,6 @@ class Entry:
     def nbytes(self) -> int:
         block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
         return math.prod(self.shape) // block * size
-
-
-def gguf_bytes(contents: Contents) -> int:
-    """What the quantized linears take."""
-    return sum(
-        own.rows * own.columns // BLOCK * BLOCK_BYTES[block_type(widened(own.scheme))]
-        for own in contents.packed.values()
-    )
 
 
 def write_gguf(source: Checkpoint, path: Path, provenance: Provenance, progress: Progress) -> None:
@@ -102,7 +93,7 @@ def _plain_entry(source: Checkpoint, name: str) -> Entry:
 def _packed_entry(source: Checkpoint, name: str) -> Entry:
     linear = source.contents.packed[name]
     weight: Callable[[], QuantizedWeight] = partial(source.quantized, name)
-    return Entry((linear.rows, linear.columns), block_type(widened(linear.scheme)), lambda: blocks(name, weight()))
+    return Entry((linear.rows, linear.columns), block_type(linear.scheme), lambda: blocks(name, weight()))
 
 
 def _interleaved(make: Callable[[], np.ndarray], head_dim: int) -> np.ndarray:
@@ -120,7 +111,7 @@ def _describe(writer: gguf.GGUFWriter, source: Checkpoint, shape: LlamaShape, pr
     writer.add_description(f"Quality: {provenance.quality_statement}")
     if isinstance(licence := front_matter(source.files).get("license"), str):
         writer.add_license(licence)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{block_type(widened(source.contents.schemes[0]))}"])
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{block_type(source.contents.schemes[0])}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(shape.vocabulary)
     writer.add_context_length(context)

@@ -10,7 +10,6 @@ from quantkit.formats.layout import Contents
 from quantkit.weights import QuantizedWeight, Scheme
 
 BLOCK = 32
-BLOCK_BYTES = {"Q4_0": 18, "Q5_0": 22, "Q8_0": 34}
 
 
 def obstacle(contents: Contents, source: Checkpoint) -> str | None:
@@ -30,7 +29,11 @@ def obstacle(contents: Contents, source: Checkpoint) -> str | None:
 
 def block_type(scheme: Scheme) -> str:
     """Q4_1 would round each group's offset, so asymmetric int4 takes a fifth bit instead."""
-    return "Q8_0" if scheme.bits == 8 else "Q4_0" if scheme.symmetric else "Q5_0"
+    return "Q8_0" if scheme.bits > 4 else "Q4_0" if scheme.symmetric else "Q5_0"
+
+
+def block_bytes(scheme: Scheme) -> int:
+    return {"Q4_0": 18, "Q5_0": 22, "Q8_0": 34}[block_type(scheme)]
 
 
 def blocks(name: str, weight: QuantizedWeight) -> np.ndarray:
@@ -44,7 +47,7 @@ def blocks(name: str, weight: QuantizedWeight) -> np.ndarray:
         )
     groups = np.arange(0, columns, BLOCK) // weight.scheme.group_width(columns)
     codes = weight.codes().reshape(rows, -1, BLOCK)
-    result = np.empty((rows, len(groups), BLOCK_BYTES[kind]), np.uint8)
+    result = np.empty((rows, len(groups), block_bytes(weight.scheme)), np.uint8)
     result[..., :2].view(np.float16)[..., 0] = scales[:, groups]
     if kind == "Q8_0":
         result[..., 2:] = codes ^ np.uint8(0x80)

@@ -3,6 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from quantkit.errors import QuantkitError, require_choice
 from quantkit.formats import auto_round, awq, compressed_tensors, gguf_tensors, gptq
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.companions import copy_files, output_config
-from quantkit.formats.layout import Contents
+from quantkit.formats.layout import Contents, PackedLinear
 from quantkit.formats.output import write_json
 from quantkit.formats.settings import identify
 from quantkit.formats.tensors import INDEX, read_shard, write_shard
@@ -46,19 +47,23 @@ def require_fit(kind: str, contents: Contents, source: Checkpoint) -> None:
         raise QuantkitError(f"The {kind} format cannot hold this checkpoint exactly: {reason}. {remedy}")
 
 
-def packed_bytes(contents: Contents) -> int:
-    """The most that the quantized linears take in any folder format."""
-    return sum(
-        own.rows * (own.columns * own.scheme.bits // 8 + 3 * own.scheme.groups(own.columns)) + 4 * own.columns
-        for own in contents.packed.values()
-    )
+@cache
+def stored_bytes(kind: str, linear: PackedLinear) -> int:
+    """What a quantized linear takes in a format."""
+    scheme = linear.scheme
+    if kind == "gguf":
+        return linear.rows * linear.columns // gguf_tensors.BLOCK * gguf_tensors.block_bytes(scheme)
+    grid = np.zeros((linear.rows, scheme.groups(linear.columns)), np.float16)
+    words = np.zeros((linear.rows, linear.columns * scheme.bits // 32), np.int32)
+    blank = QuantizedWeight(scheme, words, grid, None if scheme.symmetric else grid.astype(np.uint8))
+    return sum(tensor.nbytes for tensor in FOLDER_FORMATS[kind].tensors(blank, Contents({"": linear}, ())).values())
 
 
 class Writer:
     """Everything but the quantized linears is copied from the source."""
 
     def __init__(self, source: Checkpoint, contents: Contents, kind: str) -> None:
-        self.source, self.contents, self.format = source, contents, FOLDER_FORMATS[kind]
+        self.source, self.contents, self.kind, self.format = source, contents, kind, FOLDER_FORMATS[kind]
         self.settings = self.format.settings(contents)
         self._copied: dict[int | None, list[str]] = defaultdict(list)
         self._packed: dict[int | None, list[str]] = defaultdict(list)
@@ -80,7 +85,7 @@ class Writer:
     @property
     def size(self) -> int:
         copied = sum(self.source.plain[name].nbytes for names in self._copied.values() for name in names)
-        return copied + packed_bytes(self.contents)
+        return copied + sum(stored_bytes(self.kind, linear) for linear in self.contents.packed.values())
 
     def shard_name(self, block: int | None) -> str:
         return f"model-{self.shards.index(block) + 1:05}-of-{len(self.shards):05}.safetensors"

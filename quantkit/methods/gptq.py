@@ -5,13 +5,15 @@ H = L Lᵀ. Column j of that product involves only columns j and later of Q, so 
 first, and one Cholesky factorisation serves both the correction and the error feedback. No inverse is formed.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from quantkit.kernels.emitter import LANES
 from quantkit.kernels.program import Workers
 from quantkit.kernels.rounding import round_group
-from quantkit.methods.grid import Grid, assemble, least_error, trials
+from quantkit.methods.grid import Grid, assemble, full_range, least_error, trials
 from quantkit.weights import QuantizedWeight, Scheme
 
 MEAN_DAMPING, OWN_DAMPING = 0.03, 0.05  # shares of H's mean diagonal, and of each entry of it
@@ -48,6 +50,19 @@ def solve(
         group = int(order[start]) // width
         result.scales[:, group], result.zeros[:, group] = grid.scales[:, 0], grid.zeros[:, 0]
     return assemble(codes[:, order.argsort()], result, scheme)
+
+
+def expected_error(weight: Tensor, hessian: Tensor, schemes: Sequence[Scheme]) -> list[Tensor]:
+    """Under each scheme, about what `solve` would leave of each row's loss, without rounding anything."""
+    order = hessian.diagonal().argsort(stable=True)
+    L = _factor(hessian, order)
+    pivots = torch.zeros(len(order)) if L is None else L.diagonal()[order.argsort()].square()
+    errors = []
+    for scheme in schemes:
+        width = scheme.group_width(len(order))
+        steps = full_range(weight.unflatten(1, (-1, width)), scheme, positive=False).scales[..., 0]
+        errors.append(steps.square() @ pivots.view(-1, width).sum(1) / 12)
+    return errors
 
 
 def _lightest_first(energy: Tensor, width: int) -> Tensor:

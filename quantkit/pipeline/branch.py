@@ -28,8 +28,9 @@ Weights = dict[str, QuantizedWeight]
 @dataclass(frozen=True)
 class Plan:
     schemes: Mapping[str, Scheme]  # of the linears to quantize. Those that share an input agree.
-    positive_scales: bool
-    correction: float  # how much of the error so far each linear tries to undo; 0 is textbook GPTQ
+    positive_scales: bool = False
+    iterations: int = 0  # of auto-round's tuning
+    correction: float = 0.0  # how much of the error so far each linear tries to undo; 0 is textbook GPTQ
 
 
 @dataclass
@@ -57,38 +58,43 @@ class BranchPass:
         self.network.fill([name for name in self.network.parameters if name.startswith((norm, module))], run.linear)
         self.norm, self.module = self.network.model.get_submodule(norm), self.network.model.get_submodule(module)
 
+    def __enter__(self) -> "BranchPass":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.install([nn.Identity()] * len(self.inputs))  # frees the weights
+
     def quantize(self) -> None:
         if self._unsolved(self.inputs[0]):
             self._quantize_inputs()
-        self._advance_exact()
+        self.advance_exact()
         self._quantize_output_and_advance()
-        self._install([nn.Identity()] * len(self.inputs))  # frees the weights
 
     def _unsolved(self, name: str) -> bool:
         return name in self.run.plan.schemes and name not in self.weights
 
-    def _linear(self, name: str, rounded: bool) -> nn.Module:
+    def linear(self, name: str, rounded: bool) -> nn.Module:
         weight = self.weights[name] if rounded and name in self.weights else self.network.checkpoint.weight(name)
         return self.run.linear(name, weight, self.network.bias(name))
 
-    def _install(self, inputs: Sequence[nn.Module]) -> None:
+    def install(self, inputs: Sequence[nn.Module]) -> None:
         for name, linear in zip(self.branch.linears, [*inputs, nn.Identity()], strict=True):
             self.module.set_submodule(name, linear)
 
-    def _inner(self, chunk: Chunk, residual: Tensor) -> Tensor:
+    def inner(self, chunk: Chunk, residual: Tensor) -> Tensor:
         """What the output linear reads."""
         if self.branch.attends:
             return self.module(self.norm(residual), **chunk.keywords | {"attend": chunk.attend})[0]
         return self.module(self.norm(residual))
 
-    def _advance_exact(self) -> None:
-        self._install([self._linear(name, rounded=False) for name in self.inputs])
-        output = self._linear(self.output, rounded=False)
+    def advance_exact(self) -> None:
+        self.install([self.linear(name, rounded=False) for name in self.inputs])
+        output = self.linear(self.output, rounded=False)
         for chunk in self.run.teaching + self.run.held_out:
-            chunk.exact = chunk.exact + output(self._inner(chunk, chunk.exact))
+            chunk.exact = chunk.exact + output(self.inner(chunk, chunk.exact))
 
     def _quantize_inputs(self) -> None:
-        W = self._matrix(self.inputs)
+        W = self.matrix(self.inputs)
         if not self.run.teaching:
             return self._round(self.inputs, W)
         moments = Moments(W.shape[1], W.shape[1], self.run.dtype)
@@ -98,21 +104,21 @@ class BranchPass:
         return self._round(self.inputs, W, (moments.hessian(), W @ moments.cross))
 
     def _quantize_output_and_advance(self) -> None:
-        self._install([self._linear(name, rounded=True) for name in self.inputs])
+        self.install([self.linear(name, rounded=True) for name in self.inputs])
         kept: dict[Chunk, Tensor] = {}
         if self._unsolved(self.output):
-            W = self._matrix([self.output])
+            W = self.matrix([self.output])
             self._round([self.output], W, self._output_statistics(W, kept) if self.run.teaching else None)
-        output = self._linear(self.output, rounded=True)
+        output = self.linear(self.output, rounded=True)
         for chunk in self.run.teaching + self.run.held_out:
-            chunk.noisy = chunk.noisy + output(kept.pop(chunk) if chunk in kept else self._inner(chunk, chunk.noisy))
+            chunk.noisy = chunk.noisy + output(kept.pop(chunk) if chunk in kept else self.inner(chunk, chunk.noisy))
 
     def _output_statistics(self, W: Tensor, kept: dict[Chunk, Tensor]) -> tuple[Tensor, Tensor]:
         """The exact stream is past the branch and the noisy one before it, so the gap is what W should add."""
         moments, bias = Moments(W.shape[1], W.shape[0], self.run.dtype), self.network.bias(self.output)
         budget = available_memory() // 3
         for chunk in self.run.teaching:
-            inner, gap = self._inner(chunk, chunk.noisy), (chunk.exact - chunk.noisy)[0]
+            inner, gap = self.inner(chunk, chunk.noisy), (chunk.exact - chunk.noisy)[0]
             # Attention sinks have huge norms, and would own the statistics.
             shares = 1 / chunk.exact[0].norm(dim=1, keepdim=True).clamp_min(1e-6)
             moments.add(inner[0] * shares, (gap if bias is None else gap - as_tensor(bias)) * shares)
@@ -121,7 +127,7 @@ class BranchPass:
         H = moments.hessian()
         return H, moments.cross.addmm_(W, H, alpha=-1)
 
-    def _matrix(self, names: list[str]) -> Tensor:
+    def matrix(self, names: list[str]) -> Tensor:
         """Linears that share an input are rounded as one."""
         return torch.cat([as_tensor(self.network.checkpoint.weight(name)) for name in names])
 

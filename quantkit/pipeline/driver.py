@@ -25,7 +25,8 @@ class Driver:
         """Return a block's quantized linears, and move the streams past it. `known` are an earlier run's results."""
         weights = dict(known or {})
         for branch in self.network.family.branches:
-            BranchPass(self.run, block, branch, weights).quantize()
+            with BranchPass(self.run, block, branch, weights) as own:
+                own.quantize()
         return weights
 
     def held_out_logits(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

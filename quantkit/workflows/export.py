@@ -11,7 +11,7 @@ from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.companions import copy_files
 from quantkit.formats.files import Files, Location
 from quantkit.formats.output import Output
-from quantkit.formats.writer import FORMATS, Writer, require_fit
+from quantkit.formats.writer import FORMATS, Writer, require_fit, stored_bytes
 from quantkit.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -85,10 +85,11 @@ def deliver(
     weights = sum(linear.rows * linear.columns for linear in contents.packed.values())
     card = write_card(folder, origin, provenance, kind, contents)
     if kind == "gguf":
-        from quantkit.formats.gguf_file import gguf_bytes, write_gguf
+        from quantkit.formats.gguf_file import write_gguf
 
         write_gguf(checkpoint, folder / GGUF_NAME, provenance, progress)
-        packed, names = gguf_bytes(contents), [*copy_files(origin, folder, legal_only=True), GGUF_NAME]
+        packed = sum(stored_bytes(kind, linear) for linear in contents.packed.values())
+        names = [*copy_files(origin, folder, legal_only=True), GGUF_NAME]
     size = target.commit([card, *names], provenance.manifest())
     whole = 8 * (packed + plain_bytes) / (weights + plain_weights)
     return Exported(str(target.path), kind, size, 8 * packed / weights, whole, time.perf_counter() - start)

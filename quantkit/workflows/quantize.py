@@ -16,10 +16,11 @@ import numpy as np
 from quantkit import __version__, bundle
 from quantkit.calibration.rows import Row, RowReader
 from quantkit.errors import QuantkitError, require_choice
-from quantkit.formats.card import Provenance
+from quantkit.formats.card import Provenance, file_digest
 from quantkit.formats.checkpoint import Checkpoint, require_finite
 from quantkit.formats.companions import companion_files
 from quantkit.formats.files import Location, local_paths
+from quantkit.formats.layout import Contents
 from quantkit.formats.output import Output
 from quantkit.formats.tokenizer import has_tokenizer
 from quantkit.formats.writer import Writer
@@ -75,19 +76,18 @@ def quantize(
     require_gguf_name(target, kind, source)
     paths, rows, held_out = _rows(source, chosen)
     companion_files(source.files)  # downloads them now, not after hours of work
+    settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
+    digest = _weights_digest(source, progress)
+    # torch is imported from here on, so that any mistake above is reported at once.
+    if chosen.target_bits is not None:
+        from quantkit.workflows.budget import spend_bits
+
+        contents = spend_bits(source, contents, kind, chosen.target_bits, rows, progress)
     # GGUF is converted from finished shards, so that it too can resume.
     writer = Writer(source, contents, "gptq" if kind == "gguf" else kind)
-    settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
-    key = _fingerprint(source, [__version__, settings, source.config, rows], progress)
-
-    from quantkit.backends.network import Network  # torch comes late, so that a mistake is reported at once
-    from quantkit.evaluation.divergence import file_digest
-    from quantkit.pipeline.branch import Plan
-    from quantkit.pipeline.driver import Driver
-
-    plan = Plan({name: own.scheme for name, own in contents.packed.items()}, chosen.positive_scales, chosen.correction)
+    key = hashlib.sha256(repr([__version__, digest, source.config, settings, contents, rows]).encode()).hexdigest()
     with target.writing(key, writer.size * (3 if kind == "gguf" else 1)) as folder:
-        driver = Driver(Network(source), plan, rows, held_out)
+        driver = _driver(source, contents, chosen, rows, held_out)
         resumed = _write_shards(driver, writer, folder, progress)
         provenance = Provenance(
             base_model=source.files.name,
@@ -101,7 +101,7 @@ def quantize(
         result = deliver(Checkpoint(folder), names, source.files, target, kind, provenance, start, progress)
     return Quantized(
         **asdict(result),
-        scheme=str(contents.schemes[0]),
+        scheme="; ".join(map(str, contents.schemes)),
         calibration_tokens=provenance.calibration_tokens,
         resumed_blocks=resumed,
         fallbacks=driver.run.fallbacks,
@@ -128,8 +128,8 @@ def _rows(source: Checkpoint, recipe: Recipe) -> tuple[list[Path], list[Row], li
     return paths, rows, reader.read([bundle.HELD_OUT], recipe.held_out_tokens) if fits else []
 
 
-def _fingerprint(source: Checkpoint, settings: list[Any], progress: Progress) -> str:
-    """A digest of all that the result depends on. The same pass finds a damaged weight before hours are spent."""
+def _weights_digest(source: Checkpoint, progress: Progress) -> str:
+    """The same pass finds a damaged weight before hours are spent."""
 
     def digest(name: str) -> bytes:
         tensor = source.tensor(name)
@@ -137,12 +137,23 @@ def _fingerprint(source: Checkpoint, settings: list[Any], progress: Progress) ->
         return hashlib.sha256(tensor.reshape(-1).view(np.uint8).data).digest()
 
     names = sorted(source.plain)
-    total = hashlib.sha256(repr([settings, names]).encode())
+    total = hashlib.sha256(repr(names).encode())
     with ThreadPoolExecutor(min(physical_cores(), 4)) as pool:
         for done, own in enumerate(pool.map(digest, names), 1):
             total.update(own)
             progress("Checking the weights", done, len(names))
     return total.hexdigest()
+
+
+def _driver(source: Checkpoint, contents: Contents, recipe: Recipe, rows: list[Row], held_out: list[Row]) -> "Driver":
+    from quantkit.backends.network import Network
+    from quantkit.pipeline.autoround import AutoRoundDriver
+    from quantkit.pipeline.branch import Plan
+    from quantkit.pipeline.driver import Driver
+
+    schemes = {name: linear.scheme for name, linear in contents.packed.items()}
+    plan = Plan(schemes, recipe.positive_scales, recipe.iterations, recipe.correction)
+    return (AutoRoundDriver if recipe.method == "autoround" else Driver)(Network(source), plan, rows, held_out)
 
 
 def _write_shards(driver: "Driver", writer: Writer, folder: Path, progress: Progress) -> int:

@@ -17,7 +17,7 @@ from quantkit.formats.writer import FORMATS
 from quantkit.weights import PER_CHANNEL, Scheme
 
 DEFAULT = "int4"
-METHODS = ("gptq", "rtn")
+METHODS = ("gptq", "autoround", "rtn")
 KIND_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list of texts"}
 
 
@@ -28,6 +28,7 @@ class Recipe:
     number: str = "int"
     bits: int = 4
     group_size: int | None = None  # None: the largest of 128, 64 and 32 that fits
+    target_bits: float | None = None
     symmetric: bool = True
     positive_scales: bool = False
     quantize_activations: bool = False
@@ -37,6 +38,7 @@ class Recipe:
     samples: int = 128
     seq_len: int = 512
     correction: float = 0.5
+    iterations: int = 200
     held_out_tokens: int = 1024
 
     def __post_init__(self) -> None:
@@ -48,11 +50,16 @@ class Recipe:
         require_choice("format", self.format, ("auto", *FORMATS))
         require_at_least("samples", self.samples, 1)
         require_at_least("seq_len", self.seq_len, 2)
+        require_at_least("iterations", self.iterations, 1)
         require_at_least("held_out_tokens", self.held_out_tokens, 0)
         if self.group_size not in (None, PER_CHANNEL) and (self.group_size < 8 or self.group_size % 8):
             raise QuantkitError(f"group_size must be a multiple of 8, or -1 for whole channels, not {self.group_size}.")
         if not 0 <= self.correction <= 1:
             raise QuantkitError(f"correction must be from 0 to 1, not {self.correction}.")
+        if self.target_bits is not None and (self.bits != 4 or self.method == "rtn"):
+            raise QuantkitError("target_bits starts from bits: 4, and needs a method that calibrates.")
+        if self.method == "autoround" and (self.positive_scales or self.quantize_activations):
+            raise QuantkitError("The autoround method has neither positive_scales nor quantize_activations. Use gptq.")
         if self.number == "fp8" and (self.method != "rtn" or not self.quantize_activations):
             raise QuantkitError("FP8 needs method: rtn and quantize_activations: true. Start from the fp8 recipe.")
         if self.quantize_activations and (self.bits, self.group_size, self.symmetric) != (8, PER_CHANNEL, True):

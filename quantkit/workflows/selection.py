@@ -37,7 +37,7 @@ def select(source: Checkpoint, recipe: Recipe, tp: int) -> tuple[str, Contents]:
     contents = Contents(packed, tuple(sorted([*skipped, HEAD])))
     kind = recipe.format
     if kind == "auto":
-        plain = scheme.symmetric and scheme.activations == "unquantized"
+        plain = scheme.symmetric and scheme.activations == "unquantized" and recipe.target_bits is None
         kind = "gptq" if plain or family.transposed else "compressed-tensors"
     require_fit(kind, contents, source)
     if recipe.quantize_activations and kind != "compressed-tensors":
