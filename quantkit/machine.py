@@ -1,5 +1,6 @@
 """What this process may use."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -21,6 +22,12 @@ def available_memory() -> int:
         if file.exists() and (limit := file.read_text(encoding="ascii").strip()).isdigit():
             available = min(available, int(limit) - psutil.Process().memory_info().rss)
     return available
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed pages that lie between live ones, and over many blocks those add up."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def peak_memory() -> int:

@@ -135,3 +135,9 @@ def test_a_config_that_does_not_fit_the_tensors_is_refused(int4, copy_of, backen
 def test_a_backend_that_cannot_run_says_what_is_missing(int4, backend):
     with pytest.raises(QuantkitError, match=f"{backend} backend cannot run: it needs an NVIDIA GPU"):
         quantkit.load(int4, backend)
+
+
+def test_the_reference_gives_the_same_logits_when_the_weights_do_not_fit(int4, monkeypatch):
+    expected = our_logits(int4, TOKENS, "reference")
+    monkeypatch.setattr("quantkit.backends.modular.available_memory", lambda: 0)
+    assert np.array_equal(our_logits(int4, TOKENS, "reference"), expected)

@@ -6,7 +6,7 @@ from quantkit import QuantkitError, bundle
 from quantkit.calibration.rows import RowReader
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.tokenizer import Tokenizer
-from tests.tiny import BOS, TEXT, write_lines
+from tests.tiny import BOS, TEXT, edit_json, write_lines
 
 CHAT = [{"role": "user", "content": "Où est le quai?"}, {"role": "assistant", "content": TEXT}]
 
@@ -83,3 +83,22 @@ def test_the_held_out_text_is_not_in_the_corpus():
     corpus, held_out = (set(path.read_text(encoding="utf-8").splitlines()) for path in (bundle.CORPUS, bundle.HELD_OUT))
     assert len(corpus) > len(held_out) > 10
     assert not corpus & held_out
+
+
+def test_json_lines_under_another_name_are_not_read_as_prose(read, tmp_path):
+    records = [{"id": 1, "text": TEXT}]
+    assert read(write_lines(tmp_path / "a.txt", records)) == read(write_lines(tmp_path / "a.jsonl", records))
+
+
+def test_tools_stored_as_text_are_parsed(tiny, copy_of, tmp_path):
+    (model := copy_of(tiny)).joinpath("chat_template.jinja").write_text("{{ tools | tojson }}", encoding="utf-8")
+    tools, reader = [{"name": "tide"}], RowReader(Checkpoint(model), 512)
+    file = write_lines(tmp_path / "a.jsonl", [{"messages": CHAT, "tools": own} for own in (tools, json.dumps(tools))])
+    assert [reader.tokenizer.backend.decode(row) for row in reader.read([file], 999)] == [json.dumps(tools)] * 2
+
+
+def test_a_token_that_only_the_tokenizer_config_adds_is_one_token(tiny, copy_of):
+    model = copy_of(tiny)
+    size = Tokenizer(Checkpoint(model).files).backend.get_vocab_size()
+    edit_json(model / "tokenizer_config.json", added_tokens_decoder={size: {"content": "<|end|>", "special": True}})
+    assert Tokenizer(Checkpoint(model).files).encode("<|end|>") == [BOS, size]

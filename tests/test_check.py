@@ -56,8 +56,9 @@ def test_a_nan_scale_fails_with_status_1(cli, int4, copy_of):
     assert "model.layers.1.mlp.down_proj.scales holds NaN" in result.out
 
 
-def test_a_missing_layer_is_found(int4, copy_of):
+@pytest.mark.parametrize("layer", ["model.layers.1.mlp.up_proj", "model.layers.0.input_layernorm", "model.norm"])
+def test_a_missing_layer_is_found(int4, copy_of, layer):
     folder = copy_of(int4)
-    replace_tensors(folder, {name: own for name, own in tensors_of(int4).items() if "1.mlp.up_proj" not in name})
-    with pytest.raises(QuantkitError, match=r"lacks .*model.layers.1.mlp.up_proj"):
+    replace_tensors(folder, {name: own for name, own in tensors_of(int4).items() if layer not in name})
+    with pytest.raises(QuantkitError, match=f"lacks .*{layer}"):
         quantkit.check(folder)

@@ -89,7 +89,11 @@ def test_quantizing_to_a_format_equals_exporting_to_it(tiny, rows, int4, tmp_pat
     [
         ({"bits": 8}, "awq", "4-bit weights only. Use --format gptq or compressed-tensors"),
         ({"recipe": "fp8"}, "gptq", "FP8. Use --format compressed-tensors."),
-        ({"bits": 8, "symmetric": False}, "gguf", "no block type.*Use --format gptq or compressed-tensors or auto-round."),
+        (
+            {"bits": 8, "symmetric": False},
+            "gguf",
+            "no block type.*Use --format gptq or compressed-tensors or auto-round.",
+        ),
         ({"group_size": 16}, "gguf", "32 consecutive inputs"),
     ],
 )

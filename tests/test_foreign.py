@@ -128,6 +128,16 @@ CASES = {
         True,
     ),
     "sparseml": (packed(), compressed() | {"quant_method": "sparseml"}, {"place": "compression_config"}, False, False),
+    "nested sparseml": (
+        packed(),
+        {
+            "quant_method": "compressed-tensors",
+            "quantization_config": compressed() | {"quant_method": "sparseml", "quantization_status": "frozen"},
+        },
+        {},
+        True,
+        True,
+    ),
     "W8A8": (int8, compressed("int-quantized", TOKEN, num_bits=8, strategy="channel", group_size=None), {}, True, True),
     "FP8 blocks with partial edges": (
         fp8(96),

@@ -152,7 +152,7 @@ def test_sampling_defaults_come_from_the_generation_config():
     unset = dict.fromkeys(["temperature", "top_p", "top_k", "repetition_penalty"])
     config = {"temperature": 0.6, "top_p": 0.9}
     assert Sampling.over(config | {"do_sample": True}, **unset) == Sampling(0.6, 0.9)
-    assert Sampling.over(config, **unset).temperature == 0
+    assert Sampling.over(config | {"top_k": -1}, **unset).temperature == 0
     assert Sampling.over({}, **unset | {"top_k": 5}) == Sampling(1.0, top_k=5)
 
 
@@ -191,3 +191,8 @@ def test_a_prompts_file_keeps_order_survives_bad_lines_and_resumes(model, tmp_pa
         with pytest.raises(QuantkitError, match="not an answer to these prompts"):
             answer_file(model, source, target, options)
         assert target.read_bytes() == before
+
+
+def test_a_special_token_can_be_a_stop(model):
+    assert BOS in model.job("Hi", {"stop": "<s>"}).end_tokens
+    assert BOS not in model.job("Hi", {}).end_tokens

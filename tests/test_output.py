@@ -123,3 +123,10 @@ def test_a_disk_that_fills_up_loses_no_finished_block(tiny, tmp_path, monkeypatc
         quantkit.quantize(tiny, tmp_path, method="rtn")
     monkeypatch.undo()
     assert quantkit.quantize(tiny, tmp_path, method="rtn").resumed_blocks == 1
+
+
+def test_an_edited_card_is_not_overwritten(int4, copy_of):
+    (card := (out := copy_of(int4)) / "README.md").write_text("My own words", encoding="utf-8")
+    with pytest.raises(QuantkitError, match=r"README\.md was edited"):
+        quantkit.export(int4, out, "awq")
+    assert card.read_text(encoding="utf-8") == "My own words"

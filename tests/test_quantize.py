@@ -111,6 +111,7 @@ def test_recomputing_gives_the_same_bytes_as_caching(tiny, rows, int4, tmp_path,
     [
         ({"group_size": 256}, "Groups of 256 do not divide the 128 inputs .* fit: 128, 64, 32, -1"),
         ({"group_size": 128, "tp": 2}, "cuts a group of 128.*--group-size 64"),
+        ({"group_size": 8}, "groups of 32, 64 or 128"),
         ({"tp": 3}, "3 ranks|over 3 ranks"),
         ({"skip": ["lm_heda"]}, "matches no linear"),
         ({"skip": ["*"]}, "nothing is left"),
@@ -149,10 +150,12 @@ def test_a_quantized_model_is_not_rounded_again(int4, tmp_path):
         quantkit.quantize(int4, tmp_path)
 
 
-def test_a_tied_head_is_stored_once(tmp_path):
+@pytest.mark.parametrize("kept", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_head_is_stored_once(tmp_path, kept):
     model = make_model(tmp_path / "model", tie_word_embeddings=True)
     tensors = tensors_of(model)
-    replace_tensors(model, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    embedding = tensors.pop("model.embed_tokens.weight")
+    replace_tensors(model, tensors | {f"{name}.weight": embedding for name in kept})
     quantkit.quantize(model, tmp_path / "out", method="rtn")
     assert "lm_head.weight" not in tensors_of(tmp_path / "out")
 
@@ -199,3 +202,35 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path):
         peaks.append(int(subprocess.run(command, capture_output=True, check=True).stdout))
     added_weights = 28 * 2 * 2_359_296  # bytes
     assert peaks[1] - peaks[0] < 0.3 * added_weights
+
+
+def test_named_templates_and_tokenizer_code_are_copied_on_every_run(tiny, copy_of, tmp_path):
+    model, names = copy_of(tiny), ["additional_chat_templates/tool_use.jinja", "own_tokenizer.py"]
+    (model / "additional_chat_templates").mkdir()
+    edit_json(model / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own_tokenizer.Fast"]})
+    for text in ("first", "second"):
+        for name in names:
+            (model / name).write_text(text, encoding="utf-8")
+        quantkit.quantize(model, tmp_path / "out", method="rtn")
+        assert [(tmp_path / "out" / name).read_text(encoding="utf-8") for name in names] == [text, text]
+
+
+def test_rope_scaling_added_by_hand_is_kept_as_it_is_and_keeps_the_theta(tmp_path):
+    rope, scaling, tokens = (
+        {"rope_type": "default", "rope_theta": 1e6},
+        {"rope_type": "linear", "factor": 2.0},
+        random_tokens(99),
+    )
+    expected = our_logits(make_model(tmp_path / "meant", rope_parameters=rope | scaling), tokens)
+    edit_json((model := make_model(tmp_path / "model", rope_parameters=rope)) / "config.json", rope_scaling=scaling)
+    for backend in ("cpu", "reference"):
+        np.testing.assert_allclose(our_logits(model, tokens, backend), expected, atol=1e-3)
+    quantkit.quantize(model, tmp_path / "out", method="rtn")
+    config = read_json(tmp_path / "out" / "config.json")
+    assert (config["rope_scaling"], config["rope_theta"]) == (scaling, 1e6)
+
+
+def test_a_merged_fine_tune_may_keep_its_bases_quantization_config(tiny, copy_of, tmp_path):
+    edit_json((model := copy_of(tiny)) / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    assert not quantkit.check(model).loads
+    assert quantkit.check(quantkit.quantize(model, tmp_path / "out", method="rtn").output).loads

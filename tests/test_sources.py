@@ -13,6 +13,7 @@ from quantkit import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from tests.tiny import read_json, write_json
 
+SERVED = ("/owner/tiny/resolve/", "/owner/flaky/resolve/")
 INDEX = "model.safetensors.index.json"
 
 
@@ -64,12 +65,14 @@ def hub(int4, tmp_path):
         def do_HEAD(self):
             file = int4 / self.path.rpartition("/")[2]
             status, headers, body = 401, {"X-Error-Code": "RepoNotFound"}, b""
-            if self.path.startswith("/owner/gated/"):
+            if self.path.startswith("/owner/flaky/") and file.name == "quantize_config.json":
+                status, headers = 418, {}
+            elif self.path.startswith("/owner/gated/"):
                 headers = {"X-Error-Code": "GatedRepo"}
-            elif self.path.startswith("/owner/tiny/resolve/") and file.is_file():
+            elif self.path.startswith(SERVED) and file.is_file():
                 body = file.read_bytes()
                 status, headers = 200, {"ETag": f'"{sha1(body).hexdigest()}"'}
-            elif self.path.startswith("/owner/tiny/resolve/"):
+            elif self.path.startswith(SERVED):
                 status, headers = 404, {"X-Error-Code": "EntryNotFound"}
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body), "X-Repo-Commit": "a" * 40}).items():
@@ -102,8 +105,15 @@ def test_a_sharded_hub_model_loads_without_a_listing_and_then_offline(hub):
     assert offline.stdout == online.stdout, offline.stderr
 
 
-@pytest.mark.parametrize(("model", "message"), [("owner/gated", "is gated. Accept"), ("owner/absent", "the spelling")])
-def test_a_gated_or_missing_hub_model_gives_one_message(hub, model, message):
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("owner/gated", "is gated. Accept"),
+        ("owner/absent", "the spelling"),
+        ("owner/flaky", "Cannot fetch quantize_config.json"),
+    ],
+)
+def test_a_gated_missing_or_failing_hub_model_gives_one_message(hub, model, message):
     result = hub("generate", model, "Hello")
-    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1), result.stderr
-    assert message in result.stderr
+    assert (result.returncode, result.stdout, result.stderr.count("Error")) == (2, "", 1), result.stderr
+    assert message in result.stderr.splitlines()[-1]

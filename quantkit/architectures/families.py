@@ -35,6 +35,7 @@ class Family:
     base: str = "model"
     blocks: str = "model.layers"
     embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # the family's own names for config keys
     transposed: bool = False  # unquantized linears are stored [inputs, outputs]
     biased: tuple[str, ...] = ()  # linears that have a bias whatever the config says
@@ -47,6 +48,10 @@ class Family:
 
     def linears(self, block: int, branch: Branch) -> list[str]:
         return [f"{self.blocks}.{block}.{branch.module}.{linear}" for linear in branch.linears]
+
+    def norms(self, blocks: int) -> list[str]:
+        own = [branch.norm for branch in self.branches] + ["self_attn.q_norm", "self_attn.k_norm"] * self.head_norms
+        return [*(f"{self.blocks}.{block}.{norm}" for block in range(blocks) for norm in own), self.final_norm]
 
     def has_bias(self, config: Mapping[str, Any], linear: str) -> bool:
         switch = "mlp_bias" if ".mlp." in linear else "attention_bias"
@@ -78,6 +83,7 @@ FAMILIES = {
         base="transformer",
         blocks="transformer.h",
         embedding="transformer.wte",
+        final_norm="transformer.ln_f",
         aliases={
             "max_position_embeddings": "n_positions",
             "num_hidden_layers": "n_layer",

@@ -17,7 +17,9 @@ SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     """Merge the spelling of transformers 4 (`rope_theta`, `rope_scaling`) with that of 5 (`rope_parameters`)."""
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    rope.setdefault("rope_theta", family_of(config).setting(config, "rope_theta"))
+    # A `rope_scaling` added by hand beside `rope_parameters` must not lose the theta there.
+    theta = (config.get("rope_parameters") or {}).get("rope_theta") or family_of(config).setting(config, "rope_theta")
+    rope.setdefault("rope_theta", theta)
     rope.setdefault("rope_type", rope.get("type", "default"))
     return rope
 

@@ -15,11 +15,11 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tenso
 
 
 def as_tensor(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The tensor may share a read-only mapping with the array: never write to it."""
+    """A copy, so that it keeps no file mapped."""
     array = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
     brain = array.dtype == BFLOAT16
     tensor = torch.from_dlpack(np.require(array.view(np.int16) if brain else array, requirements="A"))
-    return (tensor.view(torch.bfloat16) if brain else tensor).to(dtype)
+    return (tensor.view(torch.bfloat16) if brain else tensor).to(dtype, copy=isinstance(weight, np.ndarray))
 
 
 def round_activations(x: Tensor, scheme: Scheme) -> Tensor:
@@ -32,19 +32,17 @@ def round_activations(x: Tensor, scheme: Scheme) -> Tensor:
 
 
 class PlainLinear(nn.Module):
-    """The reference for every kernel: expand the weights, then multiply. Unless `keep`, it expands on each call."""
+    """The reference for every kernel: expand the weights, then multiply."""
 
-    def __init__(self, weight: Weight, bias: np.ndarray | None, dtype: torch.dtype, keep: bool) -> None:
+    def __init__(self, weight: Weight, bias: np.ndarray | None, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.scheme = weight.scheme if isinstance(weight, QuantizedWeight) else None
-        self.matrix = as_tensor(weight, dtype) if keep else weight
-        self.bias, self.dtype = None if bias is None else as_tensor(bias, dtype), dtype
+        self.matrix, self.bias = as_tensor(weight, dtype), None if bias is None else as_tensor(bias, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.scheme and self.scheme.activations == "dynamic":
             x = round_activations(x, self.scheme)
-        matrix = self.matrix if isinstance(self.matrix, Tensor) else as_tensor(self.matrix, self.dtype)
-        return F.linear(x.to(self.dtype), matrix, self.bias)
+        return F.linear(x.to(self.matrix.dtype), self.matrix, self.bias)
 
 
 class Function(nn.Module):

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantkit.architectures.modules import PlainLinear, causal_attention
+from quantkit.architectures.modules import Function, PlainLinear, causal_attention
 from quantkit.backends.base import PAGE_TOKENS, spans
 from quantkit.backends.network import MakeLinear, Network
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.machine import available_memory
+from quantkit.weights import Weight
 
 
 class ModularBackend:
@@ -74,6 +75,10 @@ def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) ->
     network = Network(checkpoint)
     keep = 4 * sum(rows * columns for rows, columns in network.linears.values()) < available_memory() / 2
     kernel = "torch float32" if keep else "torch float32, expanding the weights for each step"
-    return ModularBackend(
-        "reference", kernel, network, lambda _, weight, bias: PlainLinear(weight, bias, torch.float32, keep), kv_bits
-    )
+
+    def make_linear(name: str, weight: Weight, bias: np.ndarray | None) -> torch.nn.Module:
+        if keep:
+            return PlainLinear(weight, bias)
+        return Function(lambda x: PlainLinear(checkpoint.weight(name), network.bias(name))(x))
+
+    return ModularBackend("reference", kernel, network, make_linear, kv_bits)

@@ -4,6 +4,7 @@ Sequences lie end to end in a batch of one. There is no padding and no mask: the
 """
 
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,15 @@ AttentionInterface.register("quantkit", _attention)
 class Network:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.family = checkpoint, checkpoint.family
-        if rope_parameters(checkpoint.config)["rope_type"] == "longrope":
+        rope = rope_parameters(checkpoint.config)
+        if rope["rope_type"] == "longrope":
             raise QuantkitError("RoPE type longrope is not implemented: its frequencies change as a sequence grows.")
         checkpoint.require_complete()
         settings = {key: value for key, value in checkpoint.config.items() if key not in (*CONFIG_KEYS, "text_config")}
+        settings |= {"rope_theta": rope["rope_theta"]} if rope["rope_theta"] else {}
         try:
             with init_empty_weights(include_buffers=False):
-                config = AutoConfig.for_model(**settings)
+                config = AutoConfig.for_model(**deepcopy(settings))  # it edits nested settings
                 model = AutoModelForCausalLM.from_config(config, attn_implementation="quantkit", dtype=torch.float32)
         except Exception as error:  # its validators share no base class
             raise QuantkitError(f"transformers rejects config.json in {checkpoint}: {error}") from error
@@ -80,7 +83,7 @@ class Network:
                 self.model.set_submodule(name, make_linear(name, self.checkpoint.weight(name), self.bias(name)))
             else:
                 module, _, key = name.rpartition(".")
-                value = as_tensor(self.checkpoint.tensor(name)).clone()
+                value = as_tensor(self.checkpoint.tensor(name))
                 setattr(self.model.get_submodule(module), key, nn.Parameter(value, requires_grad=False))
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:

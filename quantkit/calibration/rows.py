@@ -1,6 +1,7 @@
 """Turn files into rows of tokens. Each sample is a row of its own, and a long one is cut into several."""
 
 import random
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -78,7 +79,9 @@ class RowReader:
     def _conversation(self, record: dict[str, Any]) -> Row:
         if self.tokenizer.chat_template is None:  # a base model reads the turns as plain text
             return self.tokenizer.encode_turns(record["messages"])
-        return self.tokenizer.encode_chat(record["messages"], reply=False, tools=record.get("tools"))
+        tools = record.get("tools") or None
+        tools = parse_json(tools) if isinstance(tools, str) else tools  # data sets often store them as text
+        return self.tokenizer.encode_chat(record["messages"], reply=False, tools=tools)
 
 
 def _pieces(text: str, size: int) -> Iterator[str]:
@@ -106,7 +109,7 @@ def _samples(path: Path) -> list[tuple[str, dict[str, Any]]]:
             except QuantkitError as error:
                 raise QuantkitError(f"{path}: {error}") from error
             return [_checked(f"{path}, item {number}", record) for number, record in enumerate(records, 1)]
-    if not is_json and not text.startswith(tuple(f'{{"{kind}"' for kind in KINDS)):
+    if not is_json and not re.fullmatch(r'\{\s*".*\}\s*', text.partition("\n")[0]):
         return [(str(path), {"text": text})] if text else []
     samples = []
     for number, line in numbered_lines(path):

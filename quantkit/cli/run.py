@@ -64,6 +64,8 @@ def generate(
 
             done = answer_file(model, prompts, output, options, progress)
             counts = f"{done.prompts} prompts, {done.failed} failed, {done.resumed} from an earlier run"
+            if done.failed == done.prompts:
+                raise QuantkitError(f"Every line of {prompts} failed. Each one's `error` in {output} says why.")
             return show(done, as_json, f"Wrote {done.output}: {counts}, in {done.seconds:.1f} s.")
         stream = model.stream(text, progress=progress, **options)
         for piece in () if as_json else stream:

@@ -12,9 +12,9 @@ from quantkit import bundle
 from quantkit.backends import open_backend, require_available
 from quantkit.calibration.rows import RowReader
 from quantkit.errors import QuantkitError, require_at_least
-from quantkit.formats.card import Provenance, file_digest
+from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.files import Location, local_paths
+from quantkit.formats.files import Location, file_digest, local_paths
 from quantkit.inference.runner import Runner
 from quantkit.progress import Progress, silent
 

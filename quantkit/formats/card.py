@@ -1,6 +1,5 @@
 """Where a checkpoint came from and how good it is, as a manifest and a model card. Neither holds a path or any data."""
 
-import hashlib
 import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -48,11 +47,6 @@ class Provenance:
             f"the likeliest token {self.quality['top1_agreement']:.1%} of the time, over {self.quality['tokens']:,} "
             "tokens of quantkit's model-generated held-out text."
         )
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def front_matter(files: Files) -> dict[str, Any]:

@@ -29,7 +29,6 @@ class Checkpoint:
     def __init__(self, location: Location, revision: str | None = None) -> None:
         self.files = locate(location, revision)
         self.config = self.files.json("config.json")
-        self.quantization = find_quantization(self.files, self.config, packed=False)
         # Any family can be converted and checked. Only a known one can be run.
         family = self._known = FAMILIES.get(str(self.config.get("model_type")))
         self.tensors = {
@@ -37,12 +36,19 @@ class Checkpoint:
             for name, tensor in read_tensors(self.files).items()
             if not BUFFER.fullmatch(name)
         }
+        if (
+            family
+            and self.ties_embeddings
+            and self.tensors.keys() & {f"{HEAD}.weight", f"{family.embedding}.weight"} == {f"{HEAD}.weight"}
+        ):
+            self.tensors[f"{family.embedding}.weight"] = self.tensors.pop(f"{HEAD}.weight")
         modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in self.tensors.items():
             module, _, suffix = name.rpartition(".")
             modules[module][suffix] = tensor
-        if any(tensor.dtype not in FLOATS for tensor in self.tensors.values()):
-            self.quantization = find_quantization(self.files, self.config, packed=True)
+        # The tensors decide: a merged fine-tune often keeps the quantization config of its base.
+        packed = any(tensor.dtype not in FLOATS for tensor in self.tensors.values())
+        self.quantization = find_quantization(self.files, self.config) if packed else None
         self.parts = {name: parts for name, parts in modules.items() if self._is_packed(parts)}
         self.plain = {name: tensor for name, tensor in self.tensors.items() if self._is_plain(name)}
         if not self.parts:
@@ -99,12 +105,15 @@ class Checkpoint:
         return self.stored(f"{self.family.embedding}.weight").shape[0]
 
     def require_complete(self) -> None:
-        """Every linear that a known family's config calls for is there, in the right shape where that is known."""
+        """All that a known family's config calls for is there, and the linears have the right shapes."""
         if family := self._known:
             shapes = {} if why_not_llama_shaped(self.config) else LlamaShape.read(self.config).linear_shapes()
             for name in [*self.block_linears(), HEAD]:
                 self.require_shape(name, self.linear_shape(name), shapes.get(".".join(name.split(".")[-2:])))
-            self.stored(f"{family.embedding}.weight")
+                if self.expects_bias(name):
+                    self.stored(f"{name}.bias")
+            for name in [family.embedding, *family.norms(self.blocks)]:
+                self.stored(f"{name}.weight")
 
     def block_linears(self) -> list[str]:
         family = self.family

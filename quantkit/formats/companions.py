@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from quantkit.formats.files import Files
+from quantkit.formats.files import HUB_ID, Files
 from quantkit.formats.output import write_json
 from quantkit.formats.settings import CONFIG_KEYS
 from quantkit.formats.tokenizer import VOCABULARY_FILES
@@ -25,6 +25,7 @@ MODEL_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+TEMPLATES = "additional_chat_templates"
 LEGAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "Notice", "USE_POLICY.md")
 LEGAL_NAME = re.compile(r"(licen[cs]e|notice|use_policy|copying).*", re.IGNORECASE)
 
@@ -32,27 +33,33 @@ LEGAL_NAME = re.compile(r"(licen[cs]e|notice|use_policy|copying).*", re.IGNORECA
 def companion_files(source: Files, legal_only: bool = False) -> list[Path]:
     source.find_all(LEGAL_FILES)  # the Hub is asked by name
     legal = sorted(path for path in source.folder.iterdir() if path.is_file() and LEGAL_NAME.fullmatch(path.name))
-    return legal if legal_only else legal + source.find_all(MODEL_FILES)
+    if legal_only:
+        return legal
+    # Code that a config names is copied, never run.
+    maps = [source.json(name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
+    code = [f"{module}.py" for module in sorted(set(re.findall(r"'(\w+)\.\w+'", repr(maps))))]
+    return legal + source.find_all([*MODEL_FILES, *code]) + sorted(source.folder.glob(f"{TEMPLATES}/*.jinja"))
 
 
 def copy_files(source: Files, folder: Path, legal_only: bool = False) -> list[str]:
-    paths = companion_files(source, legal_only)
-    for path in paths:
-        shutil.copyfile(path, folder / path.name)
-        if path.name == "tokenizer_config.json" and (public := _without_paths(own := source.json(path.name))) != own:
-            write_json(folder / path.name, public)
-    return [path.name for path in paths]
+    names = [path.relative_to(source.folder).as_posix() for path in companion_files(source, legal_only)]
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source.folder / name, folder / name)
+        if name == "tokenizer_config.json" and (public := _without_paths(own := source.json(name))) != own:
+            write_json(folder / name, public)
+    return names
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
 def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers records where on disk a model came from. Keep only the last part."""
     public = {key: _without_paths(value) if isinstance(value, dict) else value for key, value in config.items()}
     for key, value in config.items():
-        if (
-            key.endswith(("name_or_path", "_file"))
-            and isinstance(value, str)
-            and re.match(r"[/\\.~]|\w:|.*/.*/", value)
-        ):
+        if key.endswith(("name_or_path", "_file")) and isinstance(value, str) and not _is_hub_id(value):
             public[key] = PureWindowsPath(value).name
     return public
 

@@ -15,6 +15,7 @@ from quantkit.weights import PER_CHANNEL, Scheme
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
 MARLIN_GROUPS = (PER_CHANNEL, 32, 64, 128)
 MACHETE_GROUPS = (PER_CHANNEL, 64, 128)
+GPTQMODEL_GROUPS = (PER_CHANNEL, 16, 32, 64, 128, 256, 512, 1024)  # for AWQ, up to 128
 SPLIT_BY_INPUT = ("o_proj", "down_proj", "c_proj")
 PACKAGES = {
     "gptq": "optimum and gptqmodel",
@@ -143,6 +144,9 @@ def _transformers(candidate: Candidate) -> Iterator[Problem]:
             yield Problem(
                 "transformers takes one width and group size for all layers.", export_to("compressed-tensors")
             )
+        sizes = GPTQMODEL_GROUPS if candidate.format == "gptq" else GPTQMODEL_GROUPS[:5]
+        if odd := [scheme.group_size for scheme in contents.schemes if scheme.group_size not in sizes]:
+            yield Problem(f"gptqmodel has no kernel for groups of {odd[0]}.", export_to("compressed-tensors"))
         if HEAD in contents.packed:
             yield Problem("transformers cannot load a quantized head in this format.", export_to("compressed-tensors"))
     if candidate.format == "gptq" and contents.skipped and not settings.get("modules_in_block_to_quantize"):

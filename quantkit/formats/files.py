@@ -3,12 +3,14 @@
 Hub files are fetched one by one, by name: some mirrors cannot list a repository.
 """
 
+import hashlib
 import json
 import logging
 import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,35 +72,49 @@ class HubFiles(Files):
     """One commit of a Hub repository, downloaded into the Hub's cache as its files are asked for."""
 
     def __init__(self, hub_id: str, revision: str | None) -> None:
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.utils import httpx
+
+        # Settled once: a connection that drops later must not make a file look absent.
         self.hub_id, self._offline = hub_id, False
+        try:
+            get_hf_file_metadata(hf_hub_url(hub_id, "config.json", revision=revision))
+        except (errors.OfflineModeIsEnabled, httpx.TransportError):
+            self._offline = True
+        except (errors.HfHubHTTPError, errors.HFValidationError):
+            pass  # the download explains it, or finds the file in the cache
         config = self._download("config.json", revision)
         if config is None:
             at = f" at revision {revision}" if revision else ""
-            raise QuantkitError(
-                f"{hub_id} is not a folder, and the Hub has no such model with a config.json{at}. "
-                "Check the spelling and the network."
+            reason = (
+                "it is not in the cache, and the Hub cannot be reached"
+                if self._offline
+                else "the Hub has no such model"
             )
+            raise QuantkitError(f"{hub_id} is not a folder, and {reason}{at}. Check the spelling and the network.")
+        if self._offline:
+            log.warning(f"The Hub cannot be reached, so only the cached files of {self} are used.")
         super().__init__(config.parent)
 
     def find(self, name: str) -> Path | None:
-        return super().find(name) or (None if self._offline else self._download(name, self.folder.name))
+        return super().find(name) or self._download(name, self.folder.name)
 
     def names(self) -> list[str]:
         from huggingface_hub import errors, list_repo_files
+        from huggingface_hub.utils import httpx
 
-        try:
-            if self._offline:
-                return super().names()
-            return [name for name in list_repo_files(str(self), revision=self.folder.name) if "/" not in name]
-        except (errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
-            return super().names()
+        if not self._offline:
+            with suppress(errors.HfHubHTTPError, httpx.TransportError):
+                return [name for name in list_repo_files(str(self), revision=self.folder.name) if "/" not in name]
+        return super().names()
 
     def _download(self, name: str, revision: str | None) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub.utils import httpx
 
         try:
-            return Path(hf_hub_download(str(self), name, revision=revision))
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            return Path(hf_hub_download(str(self), name, revision=revision, local_files_only=self._offline))
+        except (errors.EntryNotFoundError, errors.HFValidationError, httpx.HTTPError) as error:
             answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
             status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
             if isinstance(answer, errors.GatedRepoError):
@@ -110,12 +126,14 @@ class HubFiles(Files):
                     f"{self} is not a folder, and the Hub does not serve it (HTTP {status}). Check the spelling. If "
                     "it is gated or private, get access on its Hub page, then run `hf auth login` or set HF_TOKEN."
                 ) from error
-            if status not in (None, 404):
-                raise QuantkitError(f"The Hub answered HTTP {status} for {name} in {self}. Try again.") from error
-            if status is None and isinstance(error, errors.LocalEntryNotFoundError) and not self._offline:
-                self._offline = True
-                log.warning(f"The Hub cannot be reached, so only the cached files of {self} are used.")
-            return None
+            if (
+                self._offline
+                or status == 404
+                or isinstance(answer, errors.EntryNotFoundError | errors.HFValidationError)
+            ):
+                return None
+            failure = f"HTTP {status}" if status else "the connection failed"
+            raise QuantkitError(f"Cannot fetch {name} of {self}: {failure}. Run the same command again.") from error
 
 
 def locate(location: Location, revision: str | None = None) -> Files:
@@ -140,3 +158,8 @@ def locate(location: Location, revision: str | None = None) -> Files:
 
 def local_paths(locations: Location | Iterable[Location]) -> list[Path]:
     return [Path(own).expanduser() for own in ([locations] if isinstance(locations, str | os.PathLike) else locations)]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.files import Files, Location
+from quantkit.formats.files import Files, Location, file_digest
 
 MANIFEST = "quantkit.json"
 MANIFEST_VERSION = 1
@@ -22,6 +22,11 @@ LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _digest(path: Path) -> str | None:
+    """Weights are left out: they are large, and nobody edits them by hand."""
+    return None if path.suffix in (".safetensors", ".gguf") else file_digest(path)
 
 
 @contextmanager
@@ -64,9 +69,20 @@ class Output:
         if not ours:
             raise QuantkitError(f"{self.path} exists and quantkit did not write it. Choose another -o, or remove it.")
 
-    def _old_files(self) -> set[str]:
+    def _old_files(self) -> list[str]:
+        """What an earlier run wrote here, config.json first. An edit since then makes a file the user's."""
         listed = Files(self.path).json(MANIFEST).get("files")
-        return {MANIFEST, *listed} if isinstance(listed, list) else set()
+        if not isinstance(listed, dict):
+            return []
+        # Taken from the folder, so that a manifest cannot name a file outside it.
+        names = [path.relative_to(self.path).as_posix() for path in [*self.path.glob("*"), *self.path.glob("*/*")]]
+        old = sorted((name for name in names if name in listed), key=lambda name: name != "config.json")
+        for name in old:
+            if listed[name] != _digest(self.path / name):
+                raise QuantkitError(
+                    f"{self.path / name} was edited after quantkit wrote it. Move it, or choose another -o."
+                )
+        return [*old, MANIFEST]
 
     @contextmanager
     def writing(self, key: str | None, size: int) -> Iterator[Path]:
@@ -116,11 +132,12 @@ class Output:
         old = self._old_files()
         if foreign := [name for name in names if name not in old and (self.path / name).exists()]:
             raise QuantkitError(f"{self.path / foreign[0]} is not quantkit's. Move it and run the same command again.")
-        write_json(self.staging / MANIFEST, {"version": MANIFEST_VERSION, **manifest, "files": names})
-        stale = [path for path in self.path.iterdir() if path.name in old - {MANIFEST}]
-        for path in sorted(stale, key=lambda path: path.name != "config.json"):
-            path.unlink()
+        files = {name: _digest(self.staging / name) for name in names}
+        write_json(self.staging / MANIFEST, {"version": MANIFEST_VERSION, **manifest, "files": files})
+        for name in old[:-1]:  # the manifest is replaced, never missing
+            (self.path / name).unlink()
         for name in [MANIFEST, *names]:
+            (self.path / name).parent.mkdir(exist_ok=True)
             (self.staging / name).replace(self.path / name)
         self._committed = True
         return sum((self.path / name).stat().st_size for name in names)

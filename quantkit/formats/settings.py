@@ -28,23 +28,22 @@ class Quantization:
     place: str  # the file that the config was found in
 
 
-def find_quantization(files: Files, config: Mapping[str, Any], packed: bool) -> Quantization | None:
-    """`packed` says that the tensors look quantized. Only then are the sidecars worth asking the Hub for."""
+def find_quantization(files: Files, config: Mapping[str, Any]) -> Quantization | None:
     found = [
         ("config.json", section[key])
         for section in (config, config.get("text_config") or {})
         for key in CONFIG_KEYS
         if section.get(key)
     ]
-    if packed:
-        found += [(path.name, files.json(path.name)) for path in files.find_all(SIDECARS)]
+    found += [(path.name, files.json(path.name)) for path in files.find_all(SIDECARS)]
     if not found:
         return None
     settings: dict[str, Any] = {}
     for place, section in found:
         if not isinstance(section, dict):
             raise QuantkitError(f"The quantization config in {place} of {files} is not a JSON object.")
-        for old_key, value in section.items():
+        # Early compressed-tensors nests its config in another.
+        for old_key, value in ((section.get("quantization_config") or {}) | section).items():
             key = OLD_KEYS.get(old_key) or old_key
             if settings.setdefault(key, value) != value and key in DECISIVE_KEYS:
                 log.warning(

@@ -24,10 +24,10 @@ def has_tokenizer(files: Files) -> bool:
 class Tokenizer:
     def __init__(self, files: Files) -> None:
         self.files = files
-        self.backend = _backend(files)
+        self.settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+        self.backend = _backend(files, self.settings)
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
         named = {key: self.settings[key] for key in SPECIAL_TOKENS if self.settings.get(key)}
         self.special = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items()}
         probe = self.backend.encode("a")
@@ -51,6 +51,8 @@ class Tokenizer:
         if self.chat_template is None:
             raise QuantkitError(f"{self.files} has no chat template, so it takes plain text, not messages.")
         _require_messages(messages)
+        if not isinstance(tools, list | None):
+            raise QuantkitError("`tools` must be a list.")
         if system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         try:
@@ -115,12 +117,21 @@ def _reject(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _backend(files: Files) -> tokenizers.Tokenizer:
+def _is_whole(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> bool:
+    """transformers amends a tokenizer.json that lacks added tokens, or that is of the first SentencePiece kind."""
+    added = [token["content"] for token in (settings.get("added_tokens_decoder") or {}).values()]
+    amended = "Prepend" in repr(tokenizer.normalizer) and "Llama" in str(settings.get("tokenizer_class"))
+    return not amended and all(tokenizer.token_to_id(token) is not None for token in added)
+
+
+def _backend(files: Files, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     if text := files.text("tokenizer.json"):
         try:
-            return tokenizers.Tokenizer.from_str(text)
+            tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise QuantkitError(f"tokenizer.json in {files} is damaged ({error}). Download it again.") from error
+        if _is_whole(tokenizer, settings):
+            return tokenizer
     if not has_tokenizer(files):
         raise QuantkitError(f"{files} has no tokenizer. Copy tokenizer.json there from the model's source.")
     from transformers import AutoTokenizer
@@ -129,4 +140,4 @@ def _backend(files: Files) -> tokenizers.Tokenizer:
     try:
         return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False).backend_tokenizer
     except (ImportError, ValueError) as error:
-        raise QuantkitError(f"{files} has no tokenizer.json, and transformers cannot build one: {error}") from error
+        raise QuantkitError(f"transformers cannot build the tokenizer of {files}: {error}") from error

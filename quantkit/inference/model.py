@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
 
     raw: bool
     system: str | None
+    tools: list[Any] | None
     max_new_tokens: int | None
     temperature: float | None
     top_p: float | None
@@ -131,7 +132,10 @@ class Model:
         most = min(len(tokens) + new_tokens, limit)
         self.batcher.require_room(most)
         reply = Reply(self.tokenizer.backend, tokens if continues else (), stops)
-        end_tokens = () if options.get("ignore_eos") else self.end_tokens
+        # A reply's text leaves special tokens out, so as stops they are matched by id.
+        added = self.tokenizer.backend.get_added_tokens_decoder() if stops else {}
+        end_tokens = [token for token, own in added.items() if own.content in stops]
+        end_tokens += [] if options.get("ignore_eos") else self.end_tokens
         return Job(
             tokens, most, sampler, end_tokens, reply, self._drafter() if options.get("speculation", True) else None
         )
@@ -162,7 +166,9 @@ class Model:
         if isinstance(prompt, str) and (options.get("raw") or self.tokenizer.chat_template is None):
             return self.tokenizer.encode(prompt), True
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self.tokenizer.encode_chat(messages, reply=True, system=options.get("system")), False
+        return self.tokenizer.encode_chat(
+            messages, reply=True, system=options.get("system"), tools=options.get("tools")
+        ), False
 
     def _drafter(self) -> Drafter:
         if self.draft is None:

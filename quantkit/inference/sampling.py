@@ -29,6 +29,8 @@ class Sampling:
     @classmethod
     def over(cls, defaults: Mapping[str, Any], **given: Any) -> "Sampling":
         """Fill what is not given from a model's generation config. Giving top-p or top-k asks for sampling."""
+        # Configs write "no limit" as 0 or -1.
+        defaults = {key: value for key, value in defaults.items() if key == "temperature" or value not in (0, -1)}
         chosen = {key: defaults.get(key) if value is None else value for key, value in given.items()}
         if given["temperature"] is None:
             samples = defaults.get("do_sample") or given["top_p"] is not None or given["top_k"] is not None

@@ -88,9 +88,9 @@ class _Stub(nn.Module):
 
 def _trainable(name: str, weight: Weight, bias: np.ndarray | None) -> nn.Module:
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    linear.weight = nn.Parameter(as_tensor(weight).clone(memory_format=torch.contiguous_format), requires_grad=False)
+    linear.weight = nn.Parameter(as_tensor(weight).contiguous(), requires_grad=False)
     if bias is not None:
-        linear.bias = nn.Parameter(as_tensor(bias).clone(), requires_grad=False)
+        linear.bias = nn.Parameter(as_tensor(bias), requires_grad=False)
     return linear
 
 

@@ -46,7 +46,7 @@ class Run:
     fallbacks: list[str] = field(default_factory=list)
 
     def linear(self, name: str, weight: Weight, bias: np.ndarray | None) -> nn.Module:
-        return PlainLinear(weight, bias, self.dtype, keep=bool(self.teaching or self.held_out))
+        return PlainLinear(weight, bias, self.dtype) if self.teaching or self.held_out else nn.Identity()
 
 
 class BranchPass:

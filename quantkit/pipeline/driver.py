@@ -8,6 +8,7 @@ from torch import Tensor
 from quantkit.architectures.families import HEAD, block_of
 from quantkit.backends.network import Network
 from quantkit.kernels.program import Workers
+from quantkit.machine import return_freed_memory
 from quantkit.pipeline.branch import BranchPass, Plan, Run, Weights
 from quantkit.pipeline.statistics import compute_dtype
 from quantkit.pipeline.streams import embed, final_logits
@@ -27,6 +28,7 @@ class Driver:
         for branch in self.network.family.branches:
             with BranchPass(self.run, block, branch, weights) as own:
                 own.quantize()
+        return_freed_memory()
         return weights
 
     def held_out_logits(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -9,7 +9,8 @@ from quantkit.formats import engines, gptq
 from quantkit.formats.checkpoint import Checkpoint, is_finite
 from quantkit.formats.engines import Candidate, Problem, export_to
 from quantkit.formats.files import Location
-from quantkit.formats.settings import Quantization
+from quantkit.formats.settings import CONFIG_KEYS, Quantization
+from quantkit.formats.tensors import INDEX, SINGLE
 from quantkit.formats.tokenizer import has_tokenizer
 
 
@@ -35,6 +36,10 @@ def check(checkpoint: Location, engine: str = "vllm", tp: int = 1, *, revision: 
         found.format if found else "unquantized", found.settings if found else {}, contents, source.config
     )
     problems = [*(_damage(source, found, engine) if found else ()), *engines.problems(engine, candidate, tp)]
+    if not found and any(source.config.get(key) for key in CONFIG_KEYS):
+        problems.append(Problem("No weight is quantized, but config.json says so.", "Remove its quantization_config."))
+    if engine == "transformers" and not source.files.find_all([SINGLE, INDEX]):
+        problems.append(Problem(f"transformers looks for {SINGLE} or its index.", "Rename the weights file."))
     if engine != "transformers" and not has_tokenizer(source.files):
         problems.append(Problem("It has no tokenizer.", "Copy the tokenizer's files from the original model."))
     kernel, command = (

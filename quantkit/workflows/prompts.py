@@ -80,7 +80,8 @@ def _answers(model: Model, lines: list[tuple[int, str]], first: int, options: Op
                 prompt = record.get("messages") or record.get("prompt")
                 if not isinstance(prompt, list if record.get("messages") else str):
                     raise QuantkitError('It needs to be an object with a "prompt" string or a "messages" list.')
-                job = model.job(prompt, options, index)
+                own: Any = {key: record[key] for key in ("system", "tools") if record.get(key)}
+                job = model.job(prompt, options | own, index)
             except QuantkitError as error:
                 ready[index] = record | {"finish_reason": "error", "error": f"Line {number}: {error}"}
             else:

@@ -16,10 +16,10 @@ import numpy as np
 from quantkit import __version__, bundle
 from quantkit.calibration.rows import Row, RowReader
 from quantkit.errors import QuantkitError, require_choice
-from quantkit.formats.card import Provenance, file_digest
+from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint, require_finite
 from quantkit.formats.companions import companion_files
-from quantkit.formats.files import Location, local_paths
+from quantkit.formats.files import Location, file_digest, local_paths
 from quantkit.formats.layout import Contents
 from quantkit.formats.output import Output
 from quantkit.formats.tokenizer import has_tokenizer

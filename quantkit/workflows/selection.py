@@ -39,6 +39,8 @@ def select(source: Checkpoint, recipe: Recipe, tp: int) -> tuple[str, Contents]:
     if kind == "auto":
         plain = scheme.symmetric and scheme.activations == "unquantized" and recipe.target_bits is None
         kind = "gptq" if plain or family.transposed else "compressed-tensors"
+    if recipe.quantize_activations and family.transposed:
+        raise QuantkitError("No format holds gpt2's layers with quantized activations. Use --recipe int8.")
     require_fit(kind, contents, source)
     if recipe.quantize_activations and kind != "compressed-tensors":
         raise QuantkitError(f"The {kind} format cannot record quantized activations. Use --format compressed-tensors.")
