@@ -63,6 +63,7 @@ def test_a_json_array_reads_like_lines(read, tmp_path):
     [
         (b'{"text": "a"}\n{"text": ', "line 2: It is not valid JSON"),
         (b'{"body": "a"}', "line 1 needs one of the keys .* It has: body"),
+        (b'{"messages": [{"role": "human", "content": "a"}]}', "line 1: Unknown role 'human'"),
         (b'{"text": 5}', "must be a string"),
         (b'{"input_ids": [1, 320]}', "line 1 has token ids from 1 to 320"),
         (b'{"input_ids": [-1]}', "token ids from -1"),
@@ -102,3 +103,9 @@ def test_a_token_that_only_the_tokenizer_config_adds_is_one_token(tiny, copy_of)
     size = Tokenizer(Checkpoint(model).files).backend.get_vocab_size()
     edit_json(model / "tokenizer_config.json", added_tokens_decoder={size: {"content": "<|end|>", "special": True}})
     assert Tokenizer(Checkpoint(model).files).encode("<|end|>") == [BOS, size]
+
+
+def test_a_roles_case_and_spaces_do_not_matter(read, tmp_path):
+    typed = [message | {"role": f" {message['role'].title()} "} for message in CHAT]
+    first, second = (read(write_lines(tmp_path / "a.jsonl", [{"messages": own}])) for own in (CHAT, typed))
+    assert first == second

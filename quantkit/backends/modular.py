@@ -15,8 +15,10 @@ from quantkit.weights import Weight
 
 
 class ModularBackend:
-    def __init__(self, name: str, kernel: str, network: Network, make_linear: MakeLinear, kv_bits: int) -> None:
-        self.name, self.kernel, self.network, self.kv_bits = name, kernel, network, kv_bits
+    def __init__(
+        self, name: str, kernel: str, network: Network, make_linear: MakeLinear, kv_bits: int, threads: int | None
+    ) -> None:
+        self.name, self.kernel, self.network, self.kv_bits, self.threads = name, kernel, network, kv_bits, threads
         network.fill(network.names, make_linear)
         config = network.model.config
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -45,8 +47,13 @@ class ModularBackend:
                 results.append(causal_attention(q[:, start:stop], keys, values, scale, window))
             return torch.cat(results, 1)
 
-        hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), attend)
-        return self.network.logits(hidden[logit_rows]).numpy()
+        before = torch.get_num_threads()
+        torch.set_num_threads(self.threads or before)
+        try:
+            hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), attend)
+            return self.network.logits(hidden[logit_rows]).numpy()
+        finally:
+            torch.set_num_threads(before)
 
     def _rounded(self, fresh: Tensor) -> Tensor:
         """What an int8 cache would keep. The pages stay float32."""
@@ -70,8 +77,6 @@ class ModularBackend:
 
 def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) -> ModularBackend:
     """Plain torch in float32. Weights are expanded once if that takes under half of the memory, else for each step."""
-    if threads:
-        torch.set_num_threads(threads)
     network = Network(checkpoint)
     keep = 4 * sum(rows * columns for rows, columns in network.linears.values()) < available_memory() / 2
     kernel = "torch float32" if keep else "torch float32, expanding the weights for each step"
@@ -81,4 +86,4 @@ def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) ->
             return PlainLinear(weight, bias)
         return Function(lambda x: PlainLinear(checkpoint.weight(name), network.bias(name))(x))
 
-    return ModularBackend("reference", kernel, network, make_linear, kv_bits)
+    return ModularBackend("reference", kernel, network, make_linear, kv_bits, threads)

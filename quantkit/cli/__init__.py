@@ -36,6 +36,7 @@ class _Remarks(logging.Handler):
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     warnings.simplefilter("ignore")
     for library in ("TRANSFORMERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")

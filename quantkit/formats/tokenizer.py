@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import tokenizers
 from jinja2 import Template, TemplateError, ext, nodes, parser, sandbox
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, require_choice
 from quantkit.formats.files import Files
 
 Messages = Sequence[Mapping[str, Any]]
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+ROLES = ("system", "user", "assistant", "tool")  # and any other that the template names
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
@@ -50,7 +51,7 @@ class Tokenizer:
         """Tokenize a conversation. The template writes its own BOS. With `reply`, it opens the assistant's turn."""
         if self.chat_template is None:
             raise QuantkitError(f"{self.files} has no chat template, so it takes plain text, not messages.")
-        _require_messages(messages)
+        messages = _checked(messages, self.chat_template)
         if not isinstance(tools, list | None):
             raise QuantkitError("`tools` must be a list.")
         if system is not None and messages[0]["role"] != "system":
@@ -65,8 +66,7 @@ class Tokenizer:
 
     def encode_turns(self, messages: Messages) -> list[int]:
         """Tokenize a conversation as paragraphs of plain text."""
-        _require_messages(messages)
-        return self.encode("\n\n".join(message.get("content") or "" for message in messages))
+        return self.encode("\n\n".join(message.get("content") or "" for message in _checked(messages, "")))
 
     def _ids(self, text: str) -> list[int]:
         try:
@@ -103,14 +103,20 @@ class _GenerationTag(ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _require_messages(messages: object) -> None:
-    """Templates print whatever they are given, so a wrong key would silently become an empty turn."""
+def _checked(messages: object, template: str) -> Messages:
+    """Templates print whatever they are given, so a wrong key or role would silently become a strange turn."""
     if not isinstance(messages, list | tuple) or not messages:
         raise QuantkitError("`messages` must be a list of at least one message.")
+    checked = []
     for number, message in enumerate(messages, 1):
         has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
         if not has_role or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise QuantkitError(f"Message {number} needs a `role` and a `content`, both strings.")
+        role = message["role"].strip().lower()
+        if not any(f"{quote}{role}{quote}" in template for quote in "'\"" if role):
+            require_choice("role", role, ROLES)
+        checked.append({**message, "role": role})
+    return checked
 
 
 def _reject(message: str) -> NoReturn:
