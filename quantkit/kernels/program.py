@@ -4,6 +4,7 @@ Threads draw tickets for tasks, and a task starts once every task of the earlier
 late or never, and plain Python threads will do: Numba's own pool, which clashes with torch's, is never started.
 """
 
+import math
 import platform
 import sys
 from collections.abc import Sequence
@@ -40,7 +41,7 @@ def task_signature(arguments: np.dtype) -> Any:
 
 def aligned_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """Zeros that start on a cache line, or if there are many, on a huge page."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     alignment = HUGE_PAGE if size >= 8 * HUGE_PAGE else 64
     memory = np.zeros(size + alignment, np.uint8)
     start = -memory.ctypes.data % alignment
