@@ -1,6 +1,7 @@
 """Finding and opening a model: folders, shards and the Hub."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -117,3 +118,8 @@ def test_a_gated_missing_or_failing_hub_model_gives_one_message(hub, model, mess
     result = hub("generate", model, "Hello")
     assert (result.returncode, result.stdout, result.stderr.count("Error")) == (2, "", 1), result.stderr
     assert message in result.stderr.splitlines()[-1]
+
+
+def test_a_snapshot_in_the_hubs_cache_is_named_by_its_id(tiny, tmp_path):
+    snapshot = shutil.copytree(tiny, tmp_path / "models--owner--tiny-1B" / "snapshots" / "0a1b")
+    assert [Checkpoint(folder).files.name for folder in (snapshot, tiny)] == ["owner/tiny-1B", "tiny"]

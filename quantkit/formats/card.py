@@ -33,7 +33,7 @@ class Provenance:
         base = base[0] if isinstance(base, list) and base else base
         if isinstance(base, str) and HUB_ID.fullmatch(base):
             return cls(base, base_on_hub=True)
-        return cls(checkpoint.name, base_on_hub=checkpoint.hub_id is not None)
+        return cls(checkpoint.name, base_on_hub=checkpoint.public_id is not None)
 
     def manifest(self) -> dict[str, Any]:
         return asdict(self)

@@ -31,9 +31,15 @@ class Files:
         self.folder = folder
 
     @property
+    def public_id(self) -> str | None:
+        """Its Hub id, also where the folder is a snapshot in the Hub's cache."""
+        cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", self.folder.resolve().as_posix())
+        return self.hub_id or (cached[1].replace("--", "/") if cached else None)
+
+    @property
     def name(self) -> str:
         """What to call the model in public: never a path."""
-        return self.hub_id or self.folder.resolve().name
+        return self.public_id or self.folder.resolve().name
 
     def __str__(self) -> str:
         return self.hub_id or str(self.folder)

@@ -74,7 +74,7 @@ def quantize(
     chosen = replace(chosen, format="gguf") if target.is_file and chosen.format == "auto" else chosen
     kind, contents = select(source, chosen, tp)
     require_gguf_name(target, kind, source)
-    paths, rows, held_out = _rows(source, chosen)
+    digests, rows, held_out = _rows(source, chosen)
     companion_files(source.files)  # downloads them now, not after hours of work
     settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
     digest = _weights_digest(source, progress)
@@ -91,10 +91,10 @@ def quantize(
         resumed = _write_shards(driver, writer, folder, progress)
         provenance = Provenance(
             base_model=source.files.name,
-            base_on_hub=source.files.hub_id is not None,
+            base_on_hub=source.files.public_id is not None,
             recipe={key: value for key, value in asdict(settings).items() if key not in ("calibration", "description")},
             calibration_tokens=sum(map(len, rows)),
-            calibration_digests=[file_digest(path) for path in paths],
+            calibration_digests=digests,
             quality=_quality(driver) if held_out else None,
         )
         names = writer.finish(folder)
@@ -109,8 +109,8 @@ def quantize(
     )
 
 
-def _rows(source: Checkpoint, recipe: Recipe) -> tuple[list[Path], list[Row], list[Row]]:
-    """The calibration files, their rows, and the held-out rows."""
+def _rows(source: Checkpoint, recipe: Recipe) -> tuple[list[str], list[Row], list[Row]]:
+    """The calibration files' digests, their rows, and the held-out rows."""
     paths = local_paths(recipe.calibration) or [bundle.CORPUS]
     if recipe.method == "rtn":
         if recipe.calibration:
@@ -121,11 +121,12 @@ def _rows(source: Checkpoint, recipe: Recipe) -> tuple[list[Path], list[Row], li
         if not rows:
             raise QuantkitError(f"{paths[0]} holds no text. Give a file with some.")
         log.info(f"Calibrating on {sum(map(len, rows)):,} tokens in {len(rows):,} rows.")
+    digests = [file_digest(path) for path in paths]
     if not (recipe.held_out_tokens and has_tokenizer(source.files)):
-        return paths, rows, []
+        return digests, rows, []
     reader = RowReader(source, HELD_OUT_ROW)
     fits = reader.tokenizer.backend.get_vocab_size() <= source.vocabulary
-    return paths, rows, reader.read([bundle.HELD_OUT], recipe.held_out_tokens) if fits else []
+    return digests, rows, reader.read([bundle.HELD_OUT], recipe.held_out_tokens) if fits else []
 
 
 def _weights_digest(source: Checkpoint, progress: Progress) -> str:
