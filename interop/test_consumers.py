@@ -138,3 +138,14 @@ def test_gguf_families(rounded, exported, tmp_path, family, splitter, changes):
     retokenize(model := make_model(tmp_path / "model", family, **changes), splitter)
     checkpoint = rounded(model)
     assert_agrees("llama.cpp", exported(checkpoint, "gguf"), checkpoint, tolerance=FP16)
+
+
+@pytest.mark.parametrize(
+    ("loader", "kind", "bits"),
+    [("compressed-tensors", "compressed-tensors", 5), ("vllm", "compressed-tensors", 4.3), ("vllm", "gptq", 4.42)],
+)
+def test_mixed_schemes(shortened, tmp_path, loader, kind, bits):
+    """vLLM's CPU kernel has no 8-bit weights, so its budgets leave room only for smaller groups."""
+    result = quantkit.quantize(shortened(), tmp_path, format=kind, target_bits=bits, samples=2, held_out_tokens=0)
+    assert ";" in result.scheme
+    assert_agrees(loader, tmp_path, tmp_path)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 import quantkit
 from quantkit import QuantkitError
@@ -51,7 +51,8 @@ def test_a_group_that_does_not_divide_576_is_refused(tmp_path):
 
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_our_tokenizer_agrees_with_transformers(model):
-    ours, theirs = Tokenizer(Checkpoint(model).files), AutoTokenizer.from_pretrained(model)
+    """Not AutoTokenizer: in transformers 5 that drops the rule by which SmolLM2's tokenizer.json splits digits."""
+    ours, theirs = Tokenizer(Checkpoint(model).files), PreTrainedTokenizerFast.from_pretrained(model)
     text = f"  {TEXT}\n\n12345 naïve 日本語 😀\t<|endoftext|>"
     assert ours.encode(text) == theirs(text).input_ids
     if theirs.chat_template:
