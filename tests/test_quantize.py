@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -43,9 +44,13 @@ def test_the_default_is_symmetric_int4_gptq_with_ordered_groups(tiny, rows, tmp_
     assert result.bits_per_weight == 8 * stored / sum(matrix.size for matrix in expanded(tmp_path).values())
 
 
-def test_the_correction_lowers_the_kl(tiny, rows, int4, tmp_path):
-    quantkit.quantize(tiny, tmp_path / "plain", calibration=rows, group_size=64, correction=0)
-    assert kl(int4, tiny, tmp_path) < 0.9 * kl(tmp_path / "plain", tiny, tmp_path)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_correction_lowers_the_kl_in_either_compute_dtype(rows, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(driver, "compute_dtype", lambda: dtype)
+    model = make_model(tmp_path / "model", num_hidden_layers=8, initializer_range=0.02)
+    for name, correction in (("corrected", 0.5), ("plain", 0)):
+        quantkit.quantize(model, tmp_path / name, calibration=rows, correction=correction, held_out_tokens=0)
+    assert kl(tmp_path / "corrected", model, tmp_path) < 0.95 * kl(tmp_path / "plain", model, tmp_path)
 
 
 @pytest.mark.parametrize(("recipe", "most"), [("int8", 1e-3), ("w8a8", 2e-3), ("fp8", 2e-2)])
@@ -196,10 +201,11 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path):
         "quantkit.quantize(model, out, calibration=rows, held_out_tokens=0); print(peak_memory())"
     )
     rows, peaks = write_lines(tmp_path / "rows.jsonl", [{"input_ids": random_tokens(64)}]), []
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # or the allocator's luck moves the peak by 20 MB
     for blocks in (4, 32):
         model = make_model(tmp_path / str(blocks), hidden_size=512, intermediate_size=1024, num_hidden_layers=blocks)
         command = [sys.executable, "-c", script, model, tmp_path / f"out-{blocks}", rows]
-        peaks.append(int(subprocess.run(command, capture_output=True, check=True).stdout))
+        peaks.append(int(subprocess.run(command, env=environment, capture_output=True, check=True).stdout))
     added_weights = 28 * 2 * 2_359_296  # bytes
     assert peaks[1] - peaks[0] < 0.3 * added_weights
 
