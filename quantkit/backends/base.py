@@ -14,7 +14,6 @@ class Backend(Protocol):
     name: str
     kernel: str
     page_bytes: int
-    weight_bytes: int  # read for each decoded token
 
     def step(
         self,

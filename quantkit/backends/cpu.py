@@ -63,6 +63,4 @@ def _in_modules(
         return Function(multiply)
 
     # Between its operations torch's threads would spin on the cores that the kernels need, so it gets one.
-    backend = ModularBackend("cpu", kernel, Network(checkpoint), make_linear, kv_bits, threads=1)
-    backend.weight_bytes = sum(own.data.nbytes for own in strips.values())
-    return backend
+    return ModularBackend("cpu", kernel, Network(checkpoint), make_linear, kv_bits, threads=1)

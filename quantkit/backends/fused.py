@@ -32,7 +32,6 @@ class FusedBackend:
         self.kind, self.dim_blocks = INT8 if kv_bits == 8 else INT16, -(-shape.head_dim // WIDTH)
         self.block_bytes = shape.kv_heads * attention.head_bytes(self.kind, self.dim_blocks)
         self.page_bytes = checkpoint.blocks * self.block_bytes
-        self.weight_bytes = sum(own.data.nbytes for own in strips.values())
         self.pages: dict[int, np.ndarray] = {}
         self.addresses: dict[int, int] = {}
 

@@ -25,7 +25,6 @@ class ModularBackend:
         kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         self._page_shape = config.num_hidden_layers, 2, kv_heads, PAGE_TOKENS, head_dim
         self.page_bytes = 4 * int(np.prod(self._page_shape))
-        self.weight_bytes = 4 * sum(rows * columns for rows, columns in network.linears.values())
         self._pages: dict[int, Tensor] = {}
 
     @torch.inference_mode()

@@ -24,13 +24,13 @@ FLOATS = (np.float16, BFLOAT16, np.float32, np.float64)
 
 
 class Checkpoint:
-    """Opening one reads its config, tensor headers and zero points. Weights are mapped when asked for."""
+    """Opening one reads its config and tensor headers. Weights are mapped when asked for."""
 
     def __init__(self, location: Location, revision: str | None = None) -> None:
         self.files = locate(location, revision)
         self.config = self.files.json("config.json")
         # Any family can be converted and checked. Only a known one can be run.
-        family = self._known = FAMILIES.get(str(self.config.get("model_type")))
+        family = self.known_family = FAMILIES.get(str(self.config.get("model_type")))
         self.tensors = {
             family.canonical(name) if family else name: tensor
             for name, tensor in read_tensors(self.files).items()
@@ -75,7 +75,7 @@ class Checkpoint:
         return False
 
     def expects_bias(self, module: str) -> bool:
-        return self._known is None or self._known.has_bias(self.config, module)
+        return self.known_family is None or self.known_family.has_bias(self.config, module)
 
     @cached_property
     def family(self) -> Family:
@@ -106,7 +106,7 @@ class Checkpoint:
 
     def require_complete(self) -> None:
         """All that a known family's config calls for is there, and the linears have the right shapes."""
-        if family := self._known:
+        if family := self.known_family:
             shapes = {} if why_not_llama_shaped(self.config) else LlamaShape.read(self.config).linear_shapes()
             for name in [*self.block_linears(), HEAD]:
                 self.require_shape(name, self.linear_shape(name), shapes.get(".".join(name.split(".")[-2:])))
@@ -187,7 +187,7 @@ class Checkpoint:
 
     @property
     def ties_embeddings(self) -> bool:
-        return self._known is not None and bool(self._known.setting(self.config, "tie_word_embeddings"))
+        return self.known_family is not None and bool(self.known_family.setting(self.config, "tie_word_embeddings"))
 
     def require_shape(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...] | None) -> None:
         if wanted is not None and tuple(found) != tuple(wanted):

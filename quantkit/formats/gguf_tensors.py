@@ -13,7 +13,7 @@ BLOCK = 32
 
 
 def obstacle(contents: Contents, source: Checkpoint) -> str | None:
-    family = FAMILIES.get(str(source.config.get("model_type")))
+    family = source.known_family
     if family is None or family.gguf is None:
         return f"quantkit writes it for {', '.join(name for name, own in FAMILIES.items() if own.gguf)} models only"
     if reason := why_not_llama_shaped(source.config):

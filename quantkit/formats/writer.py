@@ -32,7 +32,7 @@ def obstacle(kind: str, contents: Contents, source: Checkpoint) -> str | None:
     """Why a format cannot hold these weights exactly."""
     if kind == "gguf":
         return gguf_tensors.obstacle(contents, source)
-    if source.config.get("model_type") == "gpt2" and kind in ("awq", "compressed-tensors"):
+    if source.known_family and source.known_family.transposed and kind in ("awq", "compressed-tensors"):
         return "its loaders do not take gpt2's Conv1D layers"
     return FOLDER_FORMATS[kind].obstacle(contents)
 

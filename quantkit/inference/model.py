@@ -1,6 +1,5 @@
 """A loaded model: prompts in, text out."""
 
-import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ from quantkit.inference.runner import Runner
 from quantkit.inference.sampling import Sampler, Sampling
 from quantkit.inference.speculation import Drafter, DraftModel, PromptLookup
 from quantkit.progress import Progress, silent
-
-log = logging.getLogger(__name__)
 
 NEW_TOKENS = 512
 BATCH_SIZE = 16
