@@ -4,7 +4,7 @@ import torch
 
 from quantkit.kernels.program import Workers
 from quantkit.kernels.rounding import round_group
-from quantkit.methods.gptq import solve
+from quantkit.methods.gptq import Statistics, solve
 from quantkit.methods.rtn import round_to_nearest
 from quantkit.pipeline.statistics import Moments
 from quantkit.weights import BFLOAT16, Scheme
@@ -20,8 +20,9 @@ def layer():
     return torch.randn(48, 320) * 0.05, torch.randn(2000, 320) @ mixing
 
 
-def gptq(weight, x, scheme, drift=None, positive=False):
-    return solve(weight, x.T @ x, torch.zeros_like(weight) if drift is None else drift, scheme, positive, Workers(2))
+def gptq(weight, x, scheme, drift=None, positive=False, metric=None):
+    statistics = Statistics(x.T @ x, torch.zeros_like(weight) if drift is None else drift, 10**6, metric)
+    return solve(weight, statistics, scheme, positive, Workers(2))
 
 
 def loss(result, x, wanted):
@@ -50,6 +51,28 @@ def test_gptq_errs_far_less_than_plain_rounding(layer, scheme):
     assert loss(gptq(weight, x, scheme), x, x @ weight.T) < 0.6 * loss(
         round_to_nearest(weight, scheme), x, x @ weight.T
     )
+
+
+@pytest.mark.parametrize("scheme", [Scheme(4, 32), Scheme(4, -1, symmetric=False)], ids=str)
+def test_rows_pass_their_errors_on_under_an_output_metric(layer, scheme):
+    weight, x = layer
+    readers = torch.randn(2, 24, 3)  # each block of 24 outputs is read in only three directions
+
+    def seen(result):
+        errors = x @ (torch.from_numpy(result.dequantize()) - weight).T
+        return (errors.unflatten(1, (2, 24)).transpose(0, 1) @ readers).square().mean()
+
+    assert seen(gptq(weight, x, scheme, metric=readers @ readers.mT)) < 0.6 * seen(gptq(weight, x, scheme))
+    unread = gptq(weight, x, scheme, metric=torch.zeros(2, 24, 24))
+    assert np.array_equal(unread.dequantize(), gptq(weight, x, scheme).dequantize())
+
+
+def test_few_tokens_are_not_overfitted():
+    torch.manual_seed(0)
+    weight, x, scheme = torch.randn(48, 320), torch.randn(2200, 320), Scheme(4, 32)
+    few, unseen = x[:200], x[200:]
+    damped = solve(weight, Statistics(few.T @ few, torch.zeros(48, 320), 200), scheme, False, Workers(2))
+    assert loss(damped, unseen, unseen @ weight.T) < 0.6 * loss(gptq(weight, few, scheme), unseen, unseen @ weight.T)
 
 
 def test_the_correction_undoes_an_error_in_the_inputs(layer):

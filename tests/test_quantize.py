@@ -9,7 +9,7 @@ import torch
 import quantkit
 from quantkit import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.pipeline import branch, driver, streams
+from quantkit.pipeline import rounding, run, shelf, streams
 from tests.tiny import (
     TEXT,
     contents_of,
@@ -46,7 +46,7 @@ def test_the_default_is_symmetric_int4_gptq_with_ordered_groups(tiny, rows, tmp_
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_correction_lowers_the_kl_in_either_compute_dtype(rows, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(driver, "compute_dtype", lambda: dtype)
+    monkeypatch.setattr(run, "compute_dtype", lambda: dtype)
     model = make_model(tmp_path / "model", num_hidden_layers=8, initializer_range=0.02)
     for name, correction in (("corrected", 0.5), ("plain", 0)):
         quantkit.quantize(model, tmp_path / name, calibration=rows, correction=correction, held_out_tokens=0)
@@ -93,10 +93,10 @@ def test_a_nan_weight_is_named_and_leaves_nothing(tiny, rows, copy_of, tmp_path)
 
 def test_uneven_rows_give_the_same_statistics_in_any_batch(tiny, tmp_path, monkeypatch):
     rows = write_lines(tmp_path / "a.jsonl", [{"input_ids": random_tokens(n, n)} for n in (5, 90, 33, 200)])
-    hessians, solve = [], branch.solve
-    monkeypatch.setattr(driver, "compute_dtype", lambda: torch.float32)
+    hessians, solve = [], rounding.solve
+    monkeypatch.setattr(run, "compute_dtype", lambda: torch.float32)
     monkeypatch.setattr(
-        branch, "solve", lambda weight, hessian, *rest: hessians.append(hessian) or solve(weight, hessian, *rest)
+        rounding, "solve", lambda W, given, *rest: hessians.append(given.hessian.clone()) or solve(W, given, *rest)
     )
     for tokens in (1, 1024):
         monkeypatch.setattr(streams, "CHUNK_TOKENS", tokens)
@@ -105,8 +105,8 @@ def test_uneven_rows_give_the_same_statistics_in_any_batch(tiny, tmp_path, monke
     torch.testing.assert_close(first, second, rtol=1e-3, atol=1e-5 * first.max())
 
 
-def test_recomputing_gives_the_same_bytes_as_caching(tiny, rows, int4, tmp_path, monkeypatch):
-    monkeypatch.setattr(branch, "available_memory", lambda: 0)
+def test_activations_in_files_give_the_same_bytes_as_in_memory(tiny, rows, int4, tmp_path, monkeypatch):
+    monkeypatch.setattr(shelf, "MEMORY_BYTES", 0)
     quantkit.quantize(tiny, tmp_path, calibration=rows, group_size=64)
     assert contents_of(tmp_path) == contents_of(int4)
 

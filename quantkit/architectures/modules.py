@@ -1,6 +1,7 @@
 """The torch modules that stand in for a transformers model's linears, embeddings and attention."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantkit.weights import BFLOAT16, FLOAT8_MAX, QuantizedWeight, Scheme, Weight
+
+SLICE_WEIGHTS = 2**22
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
 """(block, queries, keys, values, scale, window) to the result. Tensors are [heads, tokens, head_dim]."""
@@ -45,6 +48,28 @@ class PlainLinear(nn.Module):
         return F.linear(x.to(self.matrix.dtype), self.matrix, self.bias)
 
 
+class SlicedLinear(nn.Module):
+    """Expands a few rows at a time: a large model's head takes over 4 GB in float32."""
+
+    def __init__(self, weight: Weight, bias: np.ndarray | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        count = -(-math.prod(weight.shape) // SLICE_WEIGHTS)
+        self.heights = [len(part) for part in np.array_split(np.arange(weight.shape[0]), count)]
+        self.parts: Sequence[Weight] = (
+            weight.split(self.heights) if isinstance(weight, QuantizedWeight) else np.array_split(weight, count)
+        )
+        self.bias, self.dtype = None if bias is None else as_tensor(bias), dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        result = torch.cat([F.linear(x, as_tensor(part, self.dtype)) for part in self.parts], -1)
+        return result if self.bias is None else result + self.bias
+
+    def transposed(self, y: Tensor) -> Tensor:
+        pairs = zip(y.to(self.dtype).split(self.heights, -1), self.parts, strict=True)
+        return torch.stack([(own @ as_tensor(part, self.dtype)).float() for own, part in pairs]).sum(0)
+
+
 class Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -52,6 +77,11 @@ class Function(nn.Module):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         return self.function(*arguments, **keywords)
+
+
+def on_tensors(linear: Callable[[np.ndarray], np.ndarray]) -> Function:
+    """A module for a function of float32 rows."""
+    return Function(lambda x: torch.from_numpy(linear(x.flatten(0, -2).float().numpy())).unflatten(0, x.shape[:-1]))
 
 
 def mapped_embedding(table: np.ndarray) -> nn.Module:

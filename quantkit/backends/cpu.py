@@ -48,19 +48,12 @@ def _describe(strips: Iterable[Strips]) -> str:
 def _in_modules(
     checkpoint: Checkpoint, strips: dict[str, Strips], builder: LinearBuilder, kv_bits: int, kernel: str
 ) -> Backend:
-    import torch
-
-    from quantkit.architectures.modules import Function
+    from quantkit.architectures.modules import Function, on_tensors
     from quantkit.backends.modular import ModularBackend
     from quantkit.backends.network import Network
 
-    def make_linear(name: str, _: object, bias: np.ndarray | None) -> torch.nn.Module:
-        linear = Linear(strips[name], bias, builder)
-
-        def multiply(x: torch.Tensor) -> torch.Tensor:
-            return torch.from_numpy(linear(x.reshape(-1, x.shape[-1]).numpy())).unflatten(0, x.shape[:-1])
-
-        return Function(multiply)
+    def make_linear(name: str, _: object, bias: np.ndarray | None) -> Function:
+        return on_tensors(Linear(strips[name], bias, builder))
 
     # Between its operations torch's threads would spin on the cores that the kernels need, so it gets one.
     return ModularBackend("cpu", kernel, Network(checkpoint), make_linear, kv_bits, threads=1)

@@ -16,12 +16,16 @@ from quantkit.formats.files import Files, Location, file_digest
 MANIFEST = "quantkit.json"
 MANIFEST_VERSION = 1
 STAGING = ".quantkit-partial"
+SCRATCH = "scratch"  # in the staging folder, and of no use to a later run
 GGUF_MARK = "quantkit"  # among the first keys of every GGUF file that we write
 LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    """A file that exists is whole."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    partial.replace(path)
 
 
 def _digest(path: Path) -> str | None:
@@ -95,7 +99,8 @@ class Output:
                     self._prepare(key, size)
                     yield self.staging
                 finally:
-                    if self._committed or key is None or not any(self.staging.glob("*.safetensors")):
+                    shutil.rmtree(self.staging / SCRATCH, ignore_errors=True)
+                    if self._committed or key is None or not any(self.staging.rglob("*.safetensors")):
                         shutil.rmtree(self.staging, ignore_errors=True)
         except OSError as error:
             raise QuantkitError(
@@ -112,7 +117,7 @@ class Output:
         if self.staging.exists() and not (key and stamp.exists() and stamp.read_text(encoding="ascii") == key):
             shutil.rmtree(self.staging)
         self.staging.mkdir(exist_ok=True)
-        needed = size - sum(path.stat().st_size for path in self.staging.iterdir())
+        needed = size - sum(path.stat().st_size for path in self.staging.rglob("*"))
         if needed > (free := shutil.disk_usage(self.staging).free):
             raise QuantkitError(
                 f"{self.path} needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. Free some "

@@ -12,6 +12,8 @@ from quantkit.kernels.emitter import LANES
 from quantkit.kernels.lanes import INTEGER, floats, integers, load, maximum, minimum, nearest, splat, store
 from quantkit.kernels.program import Workers, aligned_zeros
 
+ROWS_PER_THREAD = 64  # fewer take less time than waking a thread
+
 
 def round_group(
     target: np.ndarray, factor: np.ndarray, scales: np.ndarray, zeros: np.ndarray, top: int, workers: Workers
@@ -32,7 +34,11 @@ def round_group(
         scratch = aligned_zeros((2 * width + 1, LANES), np.float32)
         kernel(*addresses, *bounds, width, scales.shape[1], top, scratch.ctypes.data)
 
-    list(workers.pool.map(share, pairwise(rows * thread // workers.threads for thread in range(workers.threads + 1))))
+    threads = max(1, min(workers.threads, rows // ROWS_PER_THREAD))
+    first, *others = pairwise(rows * thread // threads for thread in range(threads + 1))
+    pending = workers.pool.map(share, others)
+    share(first)
+    list(pending)
     return codes, choice
 
 

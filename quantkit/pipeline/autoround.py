@@ -1,7 +1,7 @@
 """The autoround method: the auto-round package tunes each block, and our driver streams and stores them."""
 
 import logging
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,20 @@ from quantkit.architectures.families import block_of
 from quantkit.architectures.modules import as_tensor
 from quantkit.backends.network import Network
 from quantkit.methods.grid import Grid, assemble
-from quantkit.pipeline.branch import Plan, Weights
 from quantkit.pipeline.driver import Driver
-from quantkit.pipeline.streams import Chunk, make_chunk
+from quantkit.pipeline.run import Plan, Rows, Weights
+from quantkit.pipeline.streams import enter
 from quantkit.weights import QuantizedWeight, Scheme, Weight
 
 BATCH_SIZE = 8
 
 
 class AutoRoundDriver(Driver):
-    def __init__(self, network: Network, plan: Plan, rows: Sequence[list[int]], held_out: Sequence[list[int]]) -> None:
+    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path) -> None:
         # auto-round batches rows of one length, so uneven ones are joined and cut again.
         self.length, tokens = max(map(len, rows)), [token for row in rows for token in row]
         even = [tokens[start : start + self.length] for start in range(0, len(tokens) - self.length + 1, self.length)]
-        super().__init__(network, plan, even, held_out)
+        super().__init__(network, plan, even, held_out, scratch)
 
     def quantize_block(self, block: int, known: Weights | None = None) -> Weights:
         return super().quantize_block(block, self._tune(block) if known is None else known)
@@ -56,7 +56,7 @@ class AutoRoundDriver(Driver):
         tuner.configure_layer_config(enable_gguf_official_mixed=False)
         tuner.batch_dim = 0
         exact, noisy = (
-            [row.clone() for chunk in self.run.teaching for row in getattr(chunk, stream).split(self.length, 1)]
+            [row.clone() for chunk in self.run.teaching for row in chunk[stream].split(self.length, 1)]
             for stream in ("exact", "noisy")
         )
         with torch.enable_grad():
@@ -69,11 +69,10 @@ class _Batched(nn.Module):
 
     def __init__(self, network: Network, block: nn.Module) -> None:
         super().__init__()
-        self.block, self._chunk = block, lambda rows, length: make_chunk(network, [[0] * length] * rows)
+        self.block, self._keywords = block, lambda rows, length: enter(network, [[0] * length] * rows)[1]
 
     def forward(self, hidden_states: Tensor, **_: Any) -> Tensor:
-        chunk: Chunk = self._chunk(*hidden_states.shape[:2])
-        result = self.block(hidden_states.flatten(0, 1)[None], **chunk.keywords | {"attend": chunk.attend})
+        result = self.block(hidden_states.flatten(0, 1)[None], **self._keywords(*hidden_states.shape[:2]))
         return result.view_as(hidden_states)
 
 

@@ -1,25 +1,22 @@
 """Quantize a model one block at a time, aiming each linear at what the original model computes there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from quantkit.architectures.families import HEAD, block_of
 from quantkit.backends.network import Network
-from quantkit.kernels.program import Workers
 from quantkit.machine import return_freed_memory
-from quantkit.pipeline.branch import BranchPass, Plan, Run, Weights
-from quantkit.pipeline.statistics import compute_dtype
-from quantkit.pipeline.streams import embed, final_logits
+from quantkit.pipeline.metrics import LOGIT_ROWS
+from quantkit.pipeline.rounding import BranchPass
+from quantkit.pipeline.run import Plan, Rows, Run, Weights
+from quantkit.pipeline.streams import final_hidden
 
 
 class Driver:
-    def __init__(self, network: Network, plan: Plan, rows: Sequence[list[int]], held_out: Sequence[list[int]]) -> None:
-        self.network = network
-        self.run = Run(network, plan, compute_dtype(), Workers(torch.get_num_threads()), [], [])
-        network.fill([name for name in network.parameters if block_of(name) is None], self.run.linear)
-        self.run.teaching, self.run.held_out = embed(network, rows), embed(network, held_out)
+    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path) -> None:
+        self.network, self.run = network, Run(network, plan, rows, held_out, scratch)
 
     @torch.no_grad()
     def quantize_block(self, block: int, known: Weights | None = None) -> Weights:
@@ -32,8 +29,8 @@ class Driver:
         return weights
 
     def held_out_logits(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """After the last block: each held-out chunk's tokens, and the original's and the result's logits."""
-        self.network.fill([HEAD], self.run.linear)
+        """After the last block: some held-out tokens at a time, with the original's and the result's logits."""
         for chunk in self.run.held_out:
-            original, result = (final_logits(self.network, chunk, own) for own in (chunk.exact, chunk.noisy))
-            yield chunk.tokens, original, result
+            hidden = [final_hidden(self.network, chunk, chunk[stream]) for stream in ("exact", "noisy")]
+            for tokens, exact, noisy in zip(*(own.split(LOGIT_ROWS) for own in (chunk.tokens, *hidden)), strict=True):
+                yield tokens, self.network.logits(exact), self.network.logits(noisy)

@@ -1,22 +1,22 @@
-"""How much KL divergence each linear would add under each scheme, from one backward pass, a branch at a time.
+"""What one backward pass through the whole model tells, taken a branch at a time.
 
-To second order an error δ in a linear's output adds ½ E[(g·δ)²], where g is the gradient of the log-probability of
-tokens drawn from the model itself. GPTQ leaves each output an error of variance Σⱼ sⱼ² Lⱼⱼ² / 12, with s the scales
-and L the Cholesky factor of the inputs' second moments.
+To second order an error δ in a linear's output adds ½ E[(g·δ)²] to the KL divergence, where g is the gradient of the
+log-probability of tokens drawn from the model itself. GPTQ leaves each output an error of variance Σⱼ sⱼ² Lⱼⱼ² / 12,
+with s the scales and L the Cholesky factor of the inputs' second moments.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from quantkit.architectures.families import HEAD
 from quantkit.architectures.modules import Function
 from quantkit.methods.gptq import expected_error
-from quantkit.pipeline.branch import BranchPass
-from quantkit.pipeline.driver import Driver
+from quantkit.pipeline.branch import OpenBranch
+from quantkit.pipeline.metrics import final_gradient, residual_metric
+from quantkit.pipeline.run import Run
 from quantkit.pipeline.statistics import Moments
-from quantkit.pipeline.streams import Chunk, final_logits
+from quantkit.pipeline.streams import Chunk
 from quantkit.progress import Progress
 from quantkit.weights import Scheme
 
@@ -24,43 +24,64 @@ Costs = dict[tuple[str, ...], list[float]]
 """For each group of linears that share an input, the KL under each of the schemes."""
 
 
-def expected_costs(driver: Driver, schemes: Sequence[Scheme], progress: Progress) -> Costs:
-    """Uses up the driver: its rows end at the last block."""
-    network, run = driver.network, driver.run
-    places = [(block, branch) for block in range(network.checkpoint.blocks) for branch in network.family.branches]
-    inputs = []
-    for done, place in enumerate(places):
-        progress("Weighing the layers", done, 3 * len(places))
-        inputs.append([chunk.exact.bfloat16() for chunk in run.teaching])
-        with torch.no_grad(), BranchPass(run, *place, {}) as branch:
-            branch.advance_exact()
-    network.fill([HEAD], run.linear)
-    generator = torch.Generator().manual_seed(0)
-    gradients = [_final_gradient(driver, chunk, generator) for chunk in run.teaching]
+def residual_metrics(run: Run, progress: Progress) -> Iterator[tuple[str, Tensor]]:
+    """The Fisher matrix of the outputs of each linear that writes to the residual. Uses up the run."""
+    for branch in _backwards(run, progress):
+        yield branch.output, residual_metric([chunk["gradient"] for chunk in run.teaching], run.dtype)
+        branch.install([branch.linear(name) for name in branch.inputs])
+        output = branch.linear(branch.output)
+        for chunk in run.teaching:
+            _carry_back(branch, output, chunk)
+
+
+def expected_costs(run: Run, schemes: Sequence[Scheme], progress: Progress) -> Costs:
+    """Uses up the run."""
     costs: Costs = {}
-    for done, place in enumerate(reversed(places)):
-        with BranchPass(run, *place, {}) as branch:
-            costs |= _backward(branch, inputs.pop(), gradients, schemes)
-        progress("Weighing the layers", len(places) + 2 * (done + 1), 3 * len(places))
+    for branch in _backwards(run, progress):
+        probes = first, last = _Probe(branch, branch.inputs), _Probe(branch, [branch.output])
+        branch.install(first.linears)
+        for chunk in run.teaching:
+            _carry_back(branch, last.linears[0], chunk)
+            for probe in probes:
+                probe.collect()
+        costs |= {tuple(probe.names): probe.costs(schemes, run.tokens) for probe in probes}
     return costs
 
 
+def _backwards(run: Run, progress: Progress) -> Iterator[OpenBranch]:
+    """The branches from the last, each with the gradient of what it returns on the chunks."""
+    network = run.network
+    places = [(block, branch) for block in range(network.checkpoint.blocks) for branch in network.family.branches]
+    for done, place in enumerate(places):
+        progress("Weighing the layers", done, 3 * len(places))
+        with torch.no_grad(), OpenBranch(run, *place) as branch:
+            for chunk in run.teaching:
+                chunk[branch.output] = chunk["exact"].bfloat16()
+            branch.advance_exact()
+    for chunk in run.teaching:
+        chunk["gradient"] = final_gradient(run, chunk)
+    for done, place in enumerate(reversed(places)):
+        with OpenBranch(run, *place) as branch:
+            yield branch
+        progress("Weighing the layers", len(places) + 2 * (done + 1), 3 * len(places))
+
+
 @torch.enable_grad()
-def _final_gradient(driver: Driver, chunk: Chunk, generator: torch.Generator) -> Tensor:
-    residual = chunk.exact.requires_grad_()
-    logits = final_logits(driver.network, chunk, residual)
-    drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-    return torch.autograd.grad(nn.functional.cross_entropy(logits, drawn, reduction="sum"), residual)[0]
+def _carry_back(branch: OpenBranch, output: nn.Module, chunk: Chunk) -> None:
+    residual = chunk.pop(branch.output).float().requires_grad_()
+    (residual + output(branch.inner(chunk, residual))).backward(chunk["gradient"])
+    assert residual.grad is not None
+    chunk["gradient"] = residual.grad
 
 
 class _Probe:
     """Watches linears that share an input."""
 
-    def __init__(self, branch: BranchPass, names: list[str]) -> None:
+    def __init__(self, branch: OpenBranch, names: list[str]) -> None:
         self.names, self.W = names, branch.matrix(names)
         self.moments, self.importance = Moments(self.W.shape[1], 0, branch.run.dtype), torch.zeros(len(self.W))
         self.outputs: list[Tensor] = []
-        self.linears = [self._watched(branch.linear(name, rounded=False)) for name in names]
+        self.linears = [self._watched(branch.linear(name)) for name in names]
 
     def _watched(self, linear: nn.Module) -> nn.Module:
         def call(x: Tensor) -> Tensor:
@@ -82,19 +103,3 @@ class _Probe:
     def costs(self, schemes: Sequence[Scheme], tokens: int) -> list[float]:
         shares = self.importance / self.importance.sum().clamp_min(1e-30)
         return [float(shares @ own) / (2 * tokens) for own in expected_error(self.W, self.moments.hessian(), schemes)]
-
-
-def _backward(branch: BranchPass, inputs: list[Tensor], gradients: list[Tensor], schemes: Sequence[Scheme]) -> Costs:
-    """Carry the gradients back through one branch."""
-    probes = first, last = _Probe(branch, branch.inputs), _Probe(branch, [branch.output])
-    branch.install(first.linears)
-    for index, chunk in enumerate(branch.run.teaching):
-        residual = inputs[index].float().requires_grad_()
-        with torch.enable_grad():
-            (residual + last.linears[0](branch.inner(chunk, residual))).backward(gradients[index])
-        assert residual.grad is not None
-        gradients[index] = residual.grad
-        for probe in probes:
-            probe.collect()
-    tokens = sum(len(chunk.tokens) for chunk in branch.run.teaching)
-    return {tuple(probe.names): probe.costs(schemes, tokens) for probe in probes}

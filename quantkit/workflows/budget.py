@@ -3,24 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
+from pathlib import Path
 
 from quantkit.backends.network import Network
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
+from quantkit.formats.files import Files
 from quantkit.formats.layout import Contents
+from quantkit.formats.output import SCRATCH, write_json
 from quantkit.formats.writer import require_fit, stored_bytes
-from quantkit.pipeline.branch import Plan
-from quantkit.pipeline.driver import Driver
+from quantkit.pipeline.run import Plan, Run
 from quantkit.pipeline.sensitivity import expected_costs
 from quantkit.progress import Progress
 from quantkit.weights import Scheme
+from quantkit.workflows.dataset import spread
 from quantkit.workflows.selection import GROUP_SIZES
 
 WEIGHING_TOKENS = 4096
 
 
 def spend_bits(
-    source: Checkpoint, contents: Contents, kind: str, target: float, rows: list[list[int]], progress: Progress
+    source: Checkpoint,
+    contents: Contents,
+    kind: str,
+    target: float,
+    rows: list[list[int]],
+    folder: Path,
+    progress: Progress,
 ) -> Contents:
     """Start from the contents' one scheme, and return the best mix that takes at most `target` bits a weight."""
     (base,) = contents.schemes
@@ -42,19 +51,15 @@ def spend_bits(
     least, most = (8 * size(list(contents.packed), scheme) / weights for scheme in (base, schemes[-1]))
     if not least <= target <= most:
         raise QuantkitError(f"--target-bits must be from {least + 0.005:.2f} to {most - 0.005:.2f} for this model.")
-    driver = Driver(Network(source), Plan({}), _spread(rows), [])
-    costs = {
-        names: own for names, own in expected_costs(driver, schemes, progress).items() if names[0] in contents.packed
-    }
-    sizes = [[size(names, scheme) for scheme in schemes] for names in costs]
-    choices = allocate(list(costs.values()), sizes, target * weights / 8)
-    return mixed({name: schemes[choice] for names, choice in zip(costs, choices, strict=True) for name in names})
-
-
-def _spread(rows: list[list[int]]) -> list[list[int]]:
-    """About WEIGHING_TOKENS tokens, from all over the calibration."""
-    rows = [row[: WEIGHING_TOKENS // 8] for row in rows]
-    return rows[:: max(1, sum(map(len, rows)) // WEIGHING_TOKENS)]
+    # Kept beside the shards: on another CPU a near tie may fall the other way, and finished shards would not fit.
+    if not (path := folder / "widths.json").exists():
+        run = Run(Network(source), Plan(), spread(rows, WEIGHING_TOKENS), [], folder / SCRATCH)
+        found = expected_costs(run, schemes, progress)
+        costs = {names: own for names, own in found.items() if names[0] in contents.packed}
+        sizes = [[size(names, scheme) for scheme in schemes] for names in costs]
+        choices = allocate(list(costs.values()), sizes, target * weights / 8)
+        write_json(path, {name: choice for names, choice in zip(costs, choices, strict=True) for name in names})
+    return mixed({name: schemes[choice] for name, choice in Files(folder).json(path.name).items()})
 
 
 def allocate(costs: list[list[float]], sizes: list[list[int]], budget: float) -> list[int]:

@@ -37,7 +37,10 @@ class Recipe:
     calibration: list[str] = field(default_factory=list)
     samples: int = 128
     seq_len: int = 512
+    extra_samples: int = 0
     correction: float = 0.5
+    fisher: bool = False
+    rescale: bool = False
     iterations: int = 200
     held_out_tokens: int = 1024
 
@@ -50,6 +53,7 @@ class Recipe:
         require_choice("format", self.format, ("auto", *FORMATS))
         require_at_least("samples", self.samples, 1)
         require_at_least("seq_len", self.seq_len, 2)
+        require_at_least("extra_samples", self.extra_samples, 0)
         require_at_least("iterations", self.iterations, 1)
         require_at_least("held_out_tokens", self.held_out_tokens, 0)
         if self.group_size not in (None, PER_CHANNEL) and (self.group_size < 8 or self.group_size % 8):
@@ -58,6 +62,8 @@ class Recipe:
             raise QuantkitError(f"correction must be from 0 to 1, not {self.correction}.")
         if self.target_bits is not None and (self.bits != 4 or self.method == "rtn"):
             raise QuantkitError("target_bits starts from bits: 4, and needs a method that calibrates.")
+        if self.method != "gptq" and (self.extra_samples or self.fisher or self.rescale):
+            raise QuantkitError(f"extra_samples, fisher and rescale belong to the gptq method, not {self.method}.")
         if self.method == "autoround" and (self.positive_scales or self.quantize_activations):
             raise QuantkitError("The autoround method has neither positive_scales nor quantize_activations. Use gptq.")
         if self.number == "fp8" and (self.method != "rtn" or not self.quantize_activations):

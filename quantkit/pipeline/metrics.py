@@ -1,0 +1,73 @@
+"""Which errors in a linear's outputs matter: second moments of gradients that cost no pass through the model."""
+
+import torch
+from torch import Tensor, nn
+
+from quantkit.architectures.families import HEAD
+from quantkit.architectures.modules import Function, SlicedLinear, as_tensor
+from quantkit.pipeline.branch import OpenBranch
+from quantkit.pipeline.run import Run
+from quantkit.pipeline.statistics import Moments
+from quantkit.pipeline.streams import Chunk, final_hidden
+
+ATTENTION_TOKENS, FINAL_TOKENS = 4096, 8192
+LOGIT_ROWS = 256
+
+
+def watched(linear: nn.Module, outputs: list[Tensor]) -> nn.Module:
+    def call(x: Tensor) -> Tensor:
+        outputs.append(linear(x).requires_grad_())
+        return outputs[-1]
+
+    return Function(call)
+
+
+@torch.enable_grad()
+def attention_metric(branch: OpenBranch) -> Tensor:
+    """For each head of the queries, keys and values: how its errors move the branch's result. [heads, dim, dim]."""
+    outputs: dict[str, list[Tensor]] = {name: [] for name in branch.inputs}
+    branch.install([watched(branch.linear(name), own) for name, own in outputs.items()])
+    mixing, size = as_tensor(branch.network.checkpoint.weight(branch.output), branch.run.dtype), branch.module.head_dim
+    assert isinstance(size, int)
+    metric = torch.zeros(sum(branch.network.linears[name][0] for name in outputs) // size, size, size)
+    for chunk in branch.run.sample(ATTENTION_TOKENS):
+        residual = chunk["exact"]
+        probe = torch.randn(residual.shape, generator=chunk.noise()) / residual.norm(dim=-1, keepdim=True).add(1e-6)
+        inner = branch.inner(chunk, residual)
+        gradients = torch.autograd.grad(inner, [own.pop() for own in outputs.values()], probe.to(mixing) @ mixing)
+        # The sinks' gradients would drown the others.
+        heads = torch.cat(gradients, -1)[0, chunk.positions > 0].float().unflatten(1, (-1, size)).transpose(0, 1)
+        metric.baddbmm_(heads.mT, heads)
+    branch.free()
+    return metric
+
+
+def final_gradient(run: Run, chunk: Chunk) -> Tensor:
+    """After the last block: the gradient, by the residual, of the loss on tokens drawn from the model itself."""
+    residual, noise, head = (
+        chunk["exact"].detach().requires_grad_(),
+        chunk.noise(),
+        run.network.model.get_submodule(HEAD),
+    )
+    assert isinstance(head, SlicedLinear)
+    with torch.enable_grad():
+        hidden = final_hidden(run.network, chunk, residual)
+    gradients = []
+    for rows in hidden.detach().split(LOGIT_ROWS):
+        chances = run.network.logits(rows).softmax(-1)
+        drawn = torch.searchsorted(chances.cumsum(-1), torch.rand(len(rows), 1, generator=noise))
+        chances[torch.arange(len(rows)), drawn[:, 0].clamp_max(chances.shape[1] - 1)] -= 1
+        gradients.append(head.transposed(chances))
+    return torch.autograd.grad(hidden, residual, torch.cat(gradients))[0]
+
+
+def residual_metric(gradients: list[Tensor], dtype: torch.dtype) -> Tensor:
+    moments = Moments(gradients[0].shape[-1], 0, dtype)
+    for gradient in gradients:
+        moments.add(gradient[0], gradient[0, :, :0])
+    return moments.hessian()[None]
+
+
+def final_metric(run: Run) -> Tensor:
+    """The Fisher matrix of the last residual, once the exact stream is there."""
+    return residual_metric([final_gradient(run, chunk) for chunk in run.sample(FINAL_TOKENS)], run.dtype)

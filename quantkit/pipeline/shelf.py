@@ -1,0 +1,40 @@
+"""Where activations wait between uses, so that memory does not grow with the number of tokens."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+MEMORY_BYTES = 2**30
+
+
+class Shelf:
+    """Tensors by name: in memory up to a budget, and beyond it in files, which the system caches if it has room."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.room = folder, MEMORY_BYTES
+        self._held: dict[str, Tensor] = {}
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self.discard(name)
+        if tensor.nbytes <= self.room:
+            self._held[name] = tensor
+            self.room -= tensor.nbytes
+        else:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            save_file({"": tensor.contiguous()}, self.folder / name)
+
+    def __getitem__(self, name: str) -> Tensor:
+        # A copy is aligned as a held tensor is, so products round alike, and it keeps no file mapped.
+        return self._held[name] if name in self._held else load_file(self.folder / name)[""].clone()
+
+    def pop(self, name: str) -> Tensor:
+        tensor = self[name]
+        self.discard(name)
+        return tensor
+
+    def discard(self, name: str) -> None:
+        if name in self._held:
+            self.room += self._held.pop(name).nbytes
+        else:
+            (self.folder / name).unlink(missing_ok=True)
