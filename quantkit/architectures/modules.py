@@ -13,8 +13,8 @@ from quantkit.weights import BFLOAT16, FLOAT8_MAX, QuantizedWeight, Scheme, Weig
 
 SLICE_WEIGHTS = 2**22
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
-"""(block, queries, keys, values, scale, window) to the result. Tensors are [heads, tokens, head_dim]."""
+Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+"""(module, queries, keys, values, scale, window) to the result. Tensors are [heads, tokens, head_dim]."""
 
 
 def as_tensor(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:

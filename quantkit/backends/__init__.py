@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from quantkit.backends.base import Backend
+from quantkit.backends.base import TORCH_MODES, Backend
 from quantkit.errors import QuantkitError, require_at_least, require_choice
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.machine import physical_cores
@@ -38,7 +38,14 @@ def require_available(name: str) -> None:
         )
 
 
-def open_backend(checkpoint: Checkpoint, name: str = "auto", threads: int | None = None, kv_bits: int = 16) -> Backend:
+def open_backend(
+    checkpoint: Checkpoint,
+    name: str = "auto",
+    threads: int | None = None,
+    kv_bits: int = 16,
+    mode: str = "fused",
+) -> Backend:
+    """`mode` is "eager" or one of COMPILE_MODES."""
     require_available(name)
     require_at_least("--threads", threads, 1)
     require_choice("--kv-bits", kv_bits, (16, 8))
@@ -49,7 +56,12 @@ def open_backend(checkpoint: Checkpoint, name: str = "auto", threads: int | None
     else:
         from quantkit.backends.cpu import open_cpu
 
-        backend = open_cpu(checkpoint, threads or physical_cores(), kv_bits)
+        backend = open_cpu(checkpoint, threads or physical_cores(), kv_bits, fuse=mode == "fused")
+    if mode in TORCH_MODES:
+        from quantkit.backends.modular import ModularBackend
+
+        assert isinstance(backend, ModularBackend)
+        backend.compile(mode)
     if name == "auto":
         log.info(f"Backend: {backend.name} ({backend.kernel}), the fastest that runs here.")
     activations = {scheme.activations for scheme in checkpoint.contents.schemes}

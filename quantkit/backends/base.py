@@ -8,12 +8,16 @@ import numpy as np
 
 PAGE_TOKENS = 64
 STEP_ROWS = 512
+TORCH_MODES = ("default", "reduce-overhead", "max-autotune")
+COMPILE_MODES = ("fused", *TORCH_MODES)
 
 
 class Backend(Protocol):
     name: str
     kernel: str
+    compiled: bool
     page_bytes: int
+    weight_bytes: int  # what decoding one token reads
 
     def step(
         self,

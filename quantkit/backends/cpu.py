@@ -16,12 +16,12 @@ from quantkit.kernels.program import Workers
 from quantkit.kernels.strips import Strips, narrowed, to_strips
 
 
-def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int) -> Backend:
+def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool) -> Backend:
     builder = LinearBuilder(Workers(threads), STEP_ROWS)
     names = checkpoint.block_linears()
     strips = _load_strips(checkpoint, [HEAD, *names], builder.workers.pool)
     kernel = _describe(strips[name] for name in names)
-    if (reason := why_not_llama_shaped(checkpoint.config)) is None:
+    if (reason := why_not_llama_shaped(checkpoint.config) if fuse else "as asked") is None:
         return FusedBackend(checkpoint, strips, builder, kv_bits, f"{kernel}, fused step")
     return _in_modules(checkpoint, strips, builder, kv_bits, f"{kernel}, in transformers' modules ({reason})")
 
@@ -56,4 +56,5 @@ def _in_modules(
         return on_tensors(Linear(strips[name], bias, builder))
 
     # Between its operations torch's threads would spin on the cores that the kernels need, so it gets one.
-    return ModularBackend("cpu", kernel, Network(checkpoint), make_linear, kv_bits, threads=1)
+    size = sum(own.data.nbytes for own in strips.values())
+    return ModularBackend("cpu", kernel, Network(checkpoint), make_linear, size, kv_bits, threads=1)

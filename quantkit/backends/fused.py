@@ -1,6 +1,8 @@
 """A whole step of a Llama-shaped model as compiled programs, with no Python between its kernels."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -8,11 +10,11 @@ from quantkit.architectures.families import HEAD
 from quantkit.architectures.llama_shape import LlamaShape
 from quantkit.backends.base import STEP_ROWS, spans
 from quantkit.formats.checkpoint import Checkpoint, require_finite
-from quantkit.kernels import attention
+from quantkit.kernels import attention, onednn
 from quantkit.kernels.activations import GATED_SILU, RMS_NORM
 from quantkit.kernels.emitter import INT8, INT16
 from quantkit.kernels.linear import LinearBuilder, Product, padded_vector, row_buffer
-from quantkit.kernels.program import Arguments, Op, Program, aligned_zeros
+from quantkit.kernels.program import Arguments, Call, Op, Program, aligned_zeros
 from quantkit.kernels.strips import Strips
 from quantkit.kernels.tiles import TOKENS, WIDTH
 
@@ -20,7 +22,7 @@ NO_WINDOW = 2**30
 
 
 class FusedBackend:
-    name = "cpu"
+    name, compiled = "cpu", True
 
     def __init__(
         self, checkpoint: Checkpoint, strips: Mapping[str, Strips], builder: LinearBuilder, kv_bits: int, kernel: str
@@ -42,11 +44,22 @@ class FusedBackend:
         self.rotations = aligned_zeros((STEP_ROWS, 2, shape.head_dim // 2), np.float32)
         self.table = np.zeros((STEP_ROWS, attention.COLUMNS), np.int64)
 
+        self.weight_bytes = sum(own.data.nbytes for own in strips.values())
+        self.weights = sum(own.rows * own.columns for name, own in strips.items() if name != HEAD)
+
         # Past the last attention only the rows that give logits matter, so a second program runs on those alone.
-        halves = [half(block) for block in range(checkpoint.blocks) for half in (self._attention, self._feed_forward)]
+        self.body = self._body(builder)
         head = self._product(HEAD, (shape.vocabulary, shape.hidden), row_buffer(1, shape.vocabulary))
-        self.body = Program([op for half in halves[:-1] for op in half], builder.workers)
-        self.tail = Program(halves[-1] + self._normed("model.norm", [head]), builder.workers)
+        last = self._feed_forward(builder, checkpoint.blocks - 1)
+        self.tail = Program(last + self._normed(builder, "model.norm", [head]), builder.workers)
+
+    def _body(self, builder: LinearBuilder) -> Program:
+        halves = product(range(self.checkpoint.blocks), (self._attention, self._feed_forward))
+        return Program([op for block, half in list(halves)[:-1] for op in half(builder, block)], builder.workers)
+
+    @cached_property
+    def _long_body(self) -> Program:
+        return self._body(onednn.OneDnnBuilder(self.builder.workers, STEP_ROWS))
 
     def _vector(self, name: str, size: int, required: bool = True) -> np.ndarray | None:
         vector = self.checkpoint.tensor(name, (size,)) if required else self.checkpoint.optional(name, (size,))
@@ -67,11 +80,11 @@ class FusedBackend:
             for linear, out in outs.items()
         ]
 
-    def _normed(self, norm: str, products: list[Product]) -> list[Op]:
+    def _normed(self, builder: LinearBuilder, norm: str, products: list[Product]) -> list[Op | Call]:
         weights = self._vector(f"{norm}.weight", self.shape.hidden)
-        return self.builder.ops(self.residual, products, RMS_NORM, other=weights, epsilon=self.shape.epsilon)
+        return builder.ops(self.residual, products, RMS_NORM, other=weights, epsilon=self.shape.epsilon)
 
-    def _attention(self, block: int) -> list[Op]:
+    def _attention(self, builder: LinearBuilder, block: int) -> list[Op | Call]:
         shape, prefix = self.shape, f"model.layers.{block}"
         query_norm, key_norm = (
             self._vector(f"{prefix}.self_attn.{norm}.weight", shape.head_dim)
@@ -100,19 +113,19 @@ class FusedBackend:
         )
         products = self._products(block, "self_attn", q_proj=self.queries, k_proj=self.keys, v_proj=self.values)
         return [
-            *self._normed(f"{prefix}.input_layernorm", products),
+            *self._normed(builder, f"{prefix}.input_layernorm", products),
             Op(attention.remember_kernel(self.kind), arguments, shape.kv_heads, per_row=True, grain=STEP_ROWS),
             Op(attention.attend_kernel(self.kind), arguments, shape.kv_heads, per_row=True, grain=STEP_ROWS // 4),
         ]
 
-    def _feed_forward(self, block: int) -> list[Op]:
+    def _feed_forward(self, builder: LinearBuilder, block: int) -> list[Op | Call]:
         """Everything from the attention's result to the end of the block."""
         widening = self._products(block, "mlp", gate_proj=self.gate, up_proj=self.up)
         narrowing = self._products(block, "mlp", down_proj=self.residual)
         return [
-            *self.builder.ops(self.attended, self._products(block, "self_attn", o_proj=self.residual)),
-            *self._normed(f"model.layers.{block}.post_attention_layernorm", widening),
-            *self.builder.ops(self.gate, narrowing, GATED_SILU, other=self.up),
+            *builder.ops(self.attended, self._products(block, "self_attn", o_proj=self.residual)),
+            *self._normed(builder, f"model.layers.{block}.post_attention_layernorm", widening),
+            *builder.ops(self.gate, narrowing, GATED_SILU, other=self.up),
         ]
 
     def _address(self, page: int) -> int:
@@ -143,7 +156,7 @@ class FusedBackend:
             self.table[start:stop, attention.PAGES] = pages.ctypes.data
             self.table[start:stop:run, attention.RUN] = [min(run, stop - row) for row in range(start, stop, run)]
         self.builder.workers.reserve(attention.scratch_bytes(self.dim_blocks, max(map(len, addresses))))
-        self.body.run(rows)
+        (self._long_body if onednn.is_worthwhile(rows, self.weights, self.builder.workers) else self.body).run(rows)
 
         wanted = len(logit_rows)
         logits = row_buffer(wanted, shape.vocabulary)

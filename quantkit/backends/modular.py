@@ -1,6 +1,7 @@
 """A backend made of transformers' own modules, around any kind of linear."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from quantkit.architectures.modules import Function, PlainLinear, causal_attention
 from quantkit.backends.base import PAGE_TOKENS, spans
 from quantkit.backends.network import MakeLinear, Network
+from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.machine import available_memory
 from quantkit.weights import Weight
@@ -16,9 +18,17 @@ from quantkit.weights import Weight
 
 class ModularBackend:
     def __init__(
-        self, name: str, kernel: str, network: Network, make_linear: MakeLinear, kv_bits: int, threads: int | None
+        self,
+        name: str,
+        kernel: str,
+        network: Network,
+        make_linear: MakeLinear,
+        weight_bytes: int,
+        kv_bits: int,
+        threads: int | None,
     ) -> None:
         self.name, self.kernel, self.network, self.kv_bits, self.threads = name, kernel, network, kv_bits, threads
+        self.weight_bytes, self.compiled = weight_bytes, False
         network.fill(network.names, make_linear)
         config = network.model.config
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -26,6 +36,22 @@ class ModularBackend:
         self._page_shape = config.num_hidden_layers, 2, kv_heads, PAGE_TOKENS, head_dim
         self.page_bytes = 4 * int(np.prod(self._page_shape))
         self._pages: dict[int, Tensor] = {}
+
+    def compile(self, mode: str) -> None:
+        """Have torch.compile fuse what lies between the linears and attention."""
+        from torch._inductor.cpp_builder import get_cpp_compiler
+        from torch._inductor.exc import InvalidCxxCompiler
+
+        try:
+            get_cpp_compiler()
+        except InvalidCxxCompiler as error:
+            raise QuantkitError(f"--compile-mode {mode} needs a C++ compiler. Install one, or use fused.") from error
+        for module in self.network.model.modules():
+            if isinstance(module, Function):
+                module.function = torch.compiler.disable(module.function)
+        for block in self.network.model.get_submodule(self.network.family.blocks).children():
+            block.compile(mode=mode, dynamic=True)
+        self.kernel, self.compiled = f"{self.kernel}, torch.compile {mode}", True
 
     @torch.inference_mode()
     def step(
@@ -38,18 +64,19 @@ class ModularBackend:
     ) -> np.ndarray:
         bounds = spans(sequences)
 
-        def attend(block: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
             fresh, results = self._rounded(torch.stack([k, v])), []
             for start, stop in bounds:
                 table = page_tables[sequences[start]]
-                keys, values = self._extend(table, block, int(positions[start]), fresh[:, :, start:stop])
+                keys, values = self._extend(table, module.layer_idx, int(positions[start]), fresh[:, :, start:stop])
                 results.append(causal_attention(q[:, start:stop], keys, values, scale, window))
             return torch.cat(results, 1)
 
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads or before)
         try:
-            hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), attend)
+            own = torch.compiler.disable(attend) if self.compiled else attend
+            hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), own)
             return self.network.logits(hidden[logit_rows]).numpy()
         finally:
             torch.set_num_threads(before)
@@ -77,7 +104,8 @@ class ModularBackend:
 def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) -> ModularBackend:
     """Plain torch in float32. Weights are expanded once if that takes under half of the memory, else for each step."""
     network = Network(checkpoint)
-    keep = 4 * sum(rows * columns for rows, columns in network.linears.values()) < available_memory() / 2
+    size = 4 * sum(rows * columns for rows, columns in network.linears.values())
+    keep = size < available_memory() / 2
     kernel = "torch float32" if keep else "torch float32, expanding the weights for each step"
 
     def make_linear(name: str, weight: Weight, bias: np.ndarray | None) -> torch.nn.Module:
@@ -85,4 +113,4 @@ def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) ->
             return PlainLinear(weight, bias)
         return Function(lambda x: PlainLinear(checkpoint.weight(name), network.bias(name))(x))
 
-    return ModularBackend("reference", kernel, network, make_linear, kv_bits, threads)
+    return ModularBackend("reference", kernel, network, make_linear, size, kv_bits, threads)

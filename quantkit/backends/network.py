@@ -26,9 +26,7 @@ MakeLinear = Callable[[str, Weight, np.ndarray | None], nn.Module]
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> tuple[Tensor, None]:
-    result = options["attend"](
-        module.layer_idx, q[0], k[0], v[0], options.get("scaling"), options.get("sliding_window")
-    )
+    result = options["attend"](module, q[0], k[0], v[0], options.get("scaling"), options.get("sliding_window"))
     return result.transpose(0, 1)[None], None
 
 

@@ -2,13 +2,18 @@
 
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 import quantkit
 from quantkit.cli.common import Backend, Checkpoint, Json, KvBits, Revision, Threads, progress_display, show, size
 from quantkit.errors import require_at_least
+
+if TYPE_CHECKING:
+    from quantkit.evaluation.matrix import Case
+
+CASES = "first-token, sequence, compiled, eager, kv-cache or no-kv-cache"
 
 
 def evaluate(
@@ -63,20 +68,30 @@ def bench(
     max_new_tokens: Annotated[int, Option(help="Tokens to decode for each.")] = 256,
     kv_bits: KvBits = 16,
     threads: Threads = None,
+    matrix: Annotated[bool, Option("--matrix", help="Also time eager against compiled, and no KV cache.")] = False,
+    skip: Annotated[list[str] | None, Option(metavar="CASE", help=f"{CASES}. Repeatable.")] = None,
+    compile_mode: Annotated[str, Option(help="fused, or a mode of torch.compile.")] = "fused",
+    check_correctness: Annotated[bool, Option("--check-correctness", help="Compare the cases' tokens.")] = False,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Time prefill and decoding."""
-    result = quantkit.bench(
-        checkpoint,
-        backend,
-        batch_size=batch_size,
-        seq_len=seq_len,
-        max_new_tokens=max_new_tokens,
-        kv_bits=kv_bits,
-        threads=threads,
-        revision=revision,
-    )
+    with progress_display() as progress:
+        result = quantkit.bench(
+            checkpoint,
+            backend,
+            batch_size=batch_size,
+            seq_len=seq_len,
+            max_new_tokens=max_new_tokens,
+            kv_bits=kv_bits,
+            threads=threads,
+            matrix=matrix,
+            skip=skip or (),
+            compile_mode=compile_mode,
+            check_correctness=check_correctness,
+            revision=revision,
+            progress=progress,
+        )
     show(
         result,
         as_json,
@@ -85,7 +100,19 @@ def bench(
         f"Load         {result.load_s:.2f} s",
         f"Peak memory  {size(result.peak_memory_bytes)}",
         f"Backend      {result.backend}, {result.kernel}",
+        *([f"Memory reads {size(int(result.memory_bytes_per_s))}/s\n"] if result.memory_bytes_per_s else []),
+        *map(_case_line, result.matrix),
     )
+    if any(case.correct is False for case in result.matrix):
+        print("Some cases chose other tokens than the first, and not only at near ties.", file=sys.stderr)
+        raise Exit(1)
+
+
+def _case_line(case: "Case") -> str:
+    line = f"{case.work:<13}{case.mode:<10}{case.cache:<12}{case.seconds:9.2f} s{case.tokens_per_s:9.1f} tokens/s"
+    if case.agreement is not None:
+        line += f"  {case.agreement:6.1%} same tokens: {'ok' if case.correct else 'FAILED'}"
+    return line if case.bandwidth_share is None else f"{line}  {case.bandwidth_share:.0%} of memory bandwidth"
 
 
 def backends(

@@ -1,18 +1,21 @@
 """Time a checkpoint on random prompts."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from quantkit.backends import open_backend, require_available
-from quantkit.backends.base import STEP_ROWS
-from quantkit.errors import QuantkitError, require_at_least
+from quantkit.backends.base import COMPILE_MODES, STEP_ROWS, Backend
+from quantkit.errors import QuantkitError, require_at_least, require_choice
+from quantkit.evaluation.matrix import Case, Matrix, steps, wanted
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Location
 from quantkit.inference.batching import Batcher
-from quantkit.inference.runner import Context, Runner, Work
-from quantkit.machine import peak_memory
+from quantkit.inference.runner import Runner
+from quantkit.machine import peak_memory, physical_cores
+from quantkit.progress import Progress, silent
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Benchmark:
     peak_memory_bytes: int
     backend: str
     kernel: str
+    memory_bytes_per_s: float | None = None
+    matrix: list[Case] = field(default_factory=list)
 
 
 def bench(
@@ -34,13 +39,21 @@ def bench(
     max_new_tokens: int = 256,
     kv_bits: int = 16,
     threads: int | None = None,
+    matrix: bool = False,
+    skip: Collection[str] = (),
+    compile_mode: str = "fused",
+    check_correctness: bool = False,
     revision: str | None = None,
+    progress: Progress = silent,
 ) -> Benchmark:
     """Prefill `batch_size` prompts of `seq_len` tokens, then decode them together."""
     require_available(backend)
     for flag, value in (("--batch-size", batch_size), ("--seq-len", seq_len), ("--max-new-tokens", max_new_tokens)):
         require_at_least(flag, value, 1)
-    start = time.perf_counter()
+    require_choice("--compile-mode", compile_mode, COMPILE_MODES)
+    if not matrix and (skip or check_correctness or compile_mode != "fused"):
+        raise QuantkitError("--skip, --compile-mode and --check-correctness need --matrix.")
+    axes, start = wanted(skip), time.perf_counter()
     source = Checkpoint(checkpoint, revision)
     if seq_len + max_new_tokens > source.context or batch_size > STEP_ROWS:
         raise QuantkitError(
@@ -51,15 +64,29 @@ def bench(
     load_s = time.perf_counter() - start
     Batcher(runner).require_room(batch_size * (seq_len + max_new_tokens))
     prompts = np.random.default_rng(0).integers(source.vocabulary, size=(batch_size, seq_len)).tolist()
-    contexts = [Context() for _ in prompts]
-    runner.extend(contexts[0], prompts[0][:16])  # wakes the threads and the caches
-    runner.release(contexts[0])
+    rates = _rates(runner, prompts, max_new_tokens)
+    result = Benchmark(*rates, load_s, peak_memory(), runner.backend.name, runner.backend.kernel)
+    if not matrix:
+        return result
+    del runner
+    from quantkit.kernels.bandwidth import memory_bandwidth
 
-    start = time.perf_counter()
-    logits = [runner.extend(context, prompt) for context, prompt in zip(contexts, prompts, strict=True)]
-    prefill = batch_size * seq_len / (time.perf_counter() - start)
-    start = time.perf_counter()
-    for _ in range(max_new_tokens):
-        logits = runner.advance([Work(c, [int(own.argmax())], 1) for c, own in zip(contexts, logits, strict=True)])
-    decode = batch_size * max_new_tokens / (time.perf_counter() - start)
-    return Benchmark(prefill, decode, load_s, peak_memory(), runner.backend.name, runner.backend.kernel)
+    def open_mode(mode: str) -> Backend:
+        return open_backend(source, result.backend, threads, kv_bits, compile_mode if mode == "compiled" else mode)
+
+    bandwidth = memory_bandwidth(threads or physical_cores())
+    cases = Matrix(prompts, max_new_tokens, bandwidth, check_correctness, progress).run(axes, open_mode)
+    return replace(result, memory_bytes_per_s=bandwidth, matrix=cases)
+
+
+def _rates(runner: Runner, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    next(steps(runner, [prompts[0][:STEP_ROWS]], cached=True))  # wakes the threads, and loads what long steps need
+    texts, start = [list(prompt) for prompt in prompts], time.perf_counter()
+    source = steps(runner, texts, cached=True)
+    logits, prefilled = next(source), time.perf_counter()
+    for _ in range(new_tokens):
+        for text, token in zip(texts, logits.argmax(1).tolist(), strict=True):
+            text.append(token)
+        logits = next(source)
+    seconds = time.perf_counter() - prefilled
+    return sum(map(len, prompts)) / (prefilled - start), len(prompts) * new_tokens / seconds

@@ -97,6 +97,10 @@ def choose(features: frozenset[str]) -> InstructionSet:
     return NeonDot() if "dotprod" in features else Portable()
 
 
-def this_cpu() -> InstructionSet:
+def cpu_features() -> frozenset[str]:
     """What Numba compiles for here. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow it."""
-    return choose(enabled_features(cpu_target.target_context.codegen().magic_tuple()[2]))
+    return enabled_features(cpu_target.target_context.codegen().magic_tuple()[2])
+
+
+def this_cpu() -> InstructionSet:
+    return choose(cpu_features())

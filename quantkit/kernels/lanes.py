@@ -95,6 +95,13 @@ def store_whole(e: Emitter, kind: int, address: Value, vector: Value) -> None:
     e.store(e.ir.trunc(e.ir.fptosi(vector, INTS), ir.VectorType(I8 if kind == INT8 else I16, LANES)), address)
 
 
+@operation(types.void, INTEGER, VECTOR)
+def store_brain(e: Emitter, address: Value, vector: Value) -> None:
+    """Store the nearest bfloat16s."""
+    bits = e.ir.lshr(e.ir.add(e.ir.bitcast(vector, INTS), constant(INTS, 0x8000)), constant(INTS, 16))
+    e.store(e.ir.trunc(bits, ir.VectorType(I16, LANES)), address)
+
+
 @operation(types.void, CONSTANT, INTEGER, INTEGER, VECTOR)
 def scatter_whole(e: Emitter, kind: int, address: Value, stride: Value, vector: Value) -> None:
     """As `store_whole`, with `stride` bytes from one number to the next."""

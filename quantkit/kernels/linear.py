@@ -8,8 +8,8 @@ import numpy as np
 
 from quantkit.kernels.activations import COPY, OUTLIER_BYTES, PREPARE, prepare_kernel
 from quantkit.kernels.matmul import MATMUL, matmul_kernel, slot_bytes, slots_per_row
-from quantkit.kernels.program import Arguments, Op, Program, Workers, aligned_zeros
-from quantkit.kernels.strips import LONGEST_BLOCK, Strips, round_up
+from quantkit.kernels.program import Arguments, Call, Op, Program, Workers, aligned_zeros
+from quantkit.kernels.strips import LONGEST_BLOCK, Encoding, Strips, round_up
 from quantkit.kernels.tiles import STREAMS, TOKENS, WIDTH
 
 TASK_BYTES = 2**18  # of weights: they stay in the second-level cache while every row passes them
@@ -45,7 +45,9 @@ class LinearBuilder:
         self.workers, self.rows = workers, rows
         self._buffers: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
 
-    def ops(self, source: np.ndarray, products: Sequence[Product], function: int = COPY, **arguments: Any) -> list[Op]:
+    def ops(
+        self, source: np.ndarray, products: Sequence[Product], function: int = COPY, **arguments: Any
+    ) -> list[Op | Call]:
         """Apply `function` to `source`, once for each form that the products need it in, then multiply."""
         preparing: dict[tuple[int, int, bytes], Op] = {}
         multiplying: list[Op] = []
@@ -57,23 +59,25 @@ class LinearBuilder:
                 b"" if weights.order is None else weights.order.tobytes(),
             )
             if form not in preparing:
-                own = self._prepare(weights, len(preparing), source=source, stride=source.shape[1], function=function)
-                own.update(**arguments)
+                layout = weights.encoding, weights.data.shape[1], weights.columns, weights.order
+                own = self._prepare(*layout, len(preparing))
+                own.update(source=source, stride=source.shape[1], function=function, **arguments)
                 preparing[form] = Op(prepare_kernel(), own, 1, per_row=True, grain=TOKENS, waits=not preparing)
             multiplying.append(_multiply(product, preparing[form].arguments, waits=not multiplying))
         return [*preparing.values(), *multiplying]
 
-    def _prepare(self, weights: Strips, place: int, **arguments: Any) -> Arguments:
-        encoding, blocks = weights.encoding, weights.data.shape[1]
-        self.workers.reserve(max(8 * (weights.columns + LONGEST_BLOCK), 4 * TOKENS * WIDTH))
+    def _prepare(
+        self, encoding: Encoding, blocks: int, columns: int, order: np.ndarray | None, place: int
+    ) -> Arguments:
+        self.workers.reserve(max(8 * (columns + LONGEST_BLOCK), 4 * TOKENS * WIDTH))
         key = encoding.bits, encoding.block, blocks, place
         if key not in self._buffers:
             tokens = round_up(self.rows * slots_per_row(encoding), TOKENS)
             slots = aligned_zeros((tokens, blocks, slot_bytes(encoding)), np.uint8)
             self._buffers[key] = slots, aligned_zeros((self.rows, OUTLIER_BYTES), np.uint8)
         slots, outliers = self._buffers[key]
-        layout = {"columns": weights.columns, "order": weights.order, "bits": encoding.bits, "block": encoding.block}
-        return Arguments(PREPARE, blocks=blocks, slots=slots, outliers=outliers, **layout, **arguments)
+        layout = {"columns": columns, "order": order, "bits": encoding.bits, "block": encoding.block}
+        return Arguments(PREPARE, blocks=blocks, slots=slots, outliers=outliers, **layout)
 
 
 def _multiply(product: Product, prepared: Arguments, waits: bool) -> Op:

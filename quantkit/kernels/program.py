@@ -7,10 +7,11 @@ late or never, and plain Python threads will do: Numba's own pool, which clashes
 import math
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numba
@@ -71,6 +72,14 @@ class Op:
     grain: int  # the most items in a task
     waits: bool = True  # False if it needs nothing from the op before
 
+    @property
+    def row(self) -> tuple[int, ...]:
+        return self.kernel.address, self.arguments.record.ctypes.data, self.items, self.per_row, self.grain, self.waits
+
+
+Call = Callable[[int], None]
+"""Python between two ops. It is told the number of rows."""
+
 
 class Workers:
     """Threads, each with scratch memory."""
@@ -86,17 +95,24 @@ class Workers:
 
 
 class Program:
-    def __init__(self, ops: Sequence[Op], workers: Workers) -> None:
-        self.ops, self.workers, self._work = list(ops), workers, _work_kernel().ctypes
-        rows = [
-            (op.kernel.address, op.arguments.record.ctypes.data, op.items, op.per_row, op.grain, op.waits) for op in ops
-        ]
-        self.table = np.array(rows, np.int64)
+    def __init__(self, ops: Sequence[Op | Call], workers: Workers) -> None:
+        self.ops, self.workers, self._work = [op for op in ops if isinstance(op, Op)], workers, _work_kernel().ctypes
+        self._parts: list[np.ndarray | Call] = []
+        for compiled, group in groupby(ops, lambda op: isinstance(op, Op)):
+            own: list[Any] = list(group)
+            self._parts += [np.array([op.row for op in own], np.int64)] if compiled else own
 
     def run(self, rows: int) -> None:
+        for part in self._parts:
+            if isinstance(part, np.ndarray):
+                self._run_table(part, rows)
+            else:
+                part(rows)
+
+    def _run_table(self, table: np.ndarray, rows: int) -> None:
         # New counters each time: a thread that wakes after the run has ended must find its tickets gone.
         counters = np.zeros(32, np.int64)
-        table, scratch, threads = self.table, self.workers.scratch, self.workers.threads
+        scratch, threads = self.workers.scratch, self.workers.threads
 
         def work(thread: int) -> None:
             own = scratch.ctypes.data + thread * scratch.shape[1]

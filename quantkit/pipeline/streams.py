@@ -58,7 +58,7 @@ def enter(network: Network, rows: Sequence[Sequence[int]]) -> tuple[Tensor, dict
     """What the first block is given: the residual, and keywords."""
     lengths, calls = [len(row) for row in rows], []
 
-    def attend(block: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         own = zip(*(tensor.split(lengths, 1) for tensor in (q, k, v)), strict=True)
         return torch.cat([causal_attention(q, k, v, scale, window) for q, k, v in own], 1)
 
