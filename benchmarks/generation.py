@@ -1,20 +1,23 @@
-"""Time the cpu backend beside llama.cpp: `python -m benchmarks.generation CHECKPOINT`.
+"""Time the cpu backend beside its peers: `python -m benchmarks.generation CHECKPOINT [--original MODEL]`.
 
 llama.cpp is built natively and gets the same weights as Q4_0, with the Q6_K or Q8_0 head that its own quantizer gives
-a Q4_0 model. The two take turns, and each figure is the median over the rounds.
+a Q4_0 model. auto-round gets them in its own format. OpenVINO rounds the original itself, to symmetric int4 in groups
+of 128. We and a peer take turns, and each figure is the median over the rounds.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import cache, cached_property
 from pathlib import Path
 
 import quantkit
-from interop.environments import llama_cpp
+from interop.environments import llama_cpp, llama_cpp_avx2, python
 from quantkit.machine import physical_cores
 
 PASSAGE = (
@@ -25,49 +28,77 @@ PASSAGE = (
     "promised to refund the difference, and asked the treasurer to report on the cost at the next meeting. A motion "
     "to seek a heritage grant was carried by six votes to one, and the meeting closed shortly after nine o'clock."
 )
-PROMPTS = {
-    "rewrite": f"Repeat this passage, changing only Tuesday to Friday and February to January.\n\n{PASSAGE}",
-    "chat": "Suggest some ways to make a long train journey with children more enjoyable.",
-}
+REWRITE = f"Repeat this passage, changing only Tuesday to Friday and February to January.\n\n{PASSAGE}"
+OPEN_CHAT = (
+    "Suggest some ways to make a long train journey with children more enjoyable.",
+    "Write a short story about a clockmaker who loses his sense of time.",
+    "Why do some metals rust while others do not?",
+)
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
+PREFILL, DECODE = "prefill_tokens_per_s", "decode_tokens_per_s"
 
 
-def output_of(*command):
-    return subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True).stdout
+def output_of(*command, env=None):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | (env or {}))
+    if done.returncode:
+        raise SystemExit(f"{command} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
 
 
-class LlamaCpp:
-    def __init__(self, checkpoint, scratch, threads):
-        self.tools, self.model, self.threads = llama_cpp() / "build" / "bin", scratch / "q4_0.gguf", threads
-        exact = quantkit.export(checkpoint, scratch / "exact.gguf", "gguf").output
-        output_of(self.tools / "llama-quantize", "--allow-requantize", exact, self.model, "Q4_0")
+class Peers:
+    def __init__(self, checkpoint, original, scratch, threads):
+        self.checkpoint, self.original, self.scratch, self.threads = checkpoint, original, scratch, threads
+        self.tools = llama_cpp() / "build" / "bin"
 
-    def rate(self, *options):
-        report = output_of(self.tools / "llama-bench", "-m", self.model, "-t", self.threads, "-o", "json", *options)
-        return json.loads(report)[0]["avg_ts"]
+    @cached_property
+    def gguf(self):
+        if not (path := self.scratch / "q4_0.gguf").exists():
+            exact = quantkit.export(self.checkpoint, self.scratch / "exact.gguf", "gguf").output
+            output_of(self.tools / "llama-quantize", "--allow-requantize", exact, path, "Q4_0")
+        return path
+
+    def llama_cpp(self, prompt, new, depth=0, avx2=False):
+        options = "-m", self.gguf, "-t", self.threads, "-o", "json", "-r", 1, "-p", prompt, "-n", new, "-d", depth
+        env = {"LD_LIBRARY_PATH": str(llama_cpp_avx2())} if avx2 else None
+        return json.loads(output_of(self.tools / "llama-bench", *options, env=env))[0]["avg_ts"]
 
     def batched(self):
         options = "-npp", 64, "-ntg", 64, "-npl", 8, "-c", 2048, "--output-format", "jsonl"
-        report = output_of(self.tools / "llama-batched-bench", "-m", self.model, "-t", self.threads, *options)
+        report = output_of(self.tools / "llama-batched-bench", "-m", self.gguf, "-t", self.threads, *options)
         return json.loads(report.strip().splitlines()[-1])["speed_tg"]
+
+    def other(self, name):
+        """The prefill and decode rates of OpenVINO or auto-round."""
+        if not (folder := self.scratch / name).exists():
+            if name == "openvino":
+                task = "--task", "text-generation-with-past", "--model", self.original
+                scheme = "--weight-format", "int4", "--sym", "--ratio", 1.0, "--group-size", 128
+                output_of(python(name).with_name("optimum-cli"), "export", "openvino", *task, *scheme, folder)
+            else:
+                quantkit.export(self.checkpoint, folder, name)
+        script = Path(__file__).parent / "peers" / f"generate_with_{name.replace('-', '_')}.py"
+        return json.loads(output_of(python(name), script, folder, self.threads).splitlines()[-1])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
+    parser.add_argument("--original", help="its unquantized model, without which OpenVINO is left out")
     parser.add_argument("--threads", type=int, default=physical_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="words that the wanted rows' names contain")
+    parser.add_argument("--keep", type=Path, help="a folder for the peers' models, which later runs reuse")
     args = parser.parse_args()
 
-    def bench(key, batch, prompt, new):
-        flags = "--batch-size", batch, "--seq-len", prompt, "--max-new-tokens", new, "--threads", args.threads
-        return json.loads(output_of(sys.executable, "-m", "quantkit", "bench", args.checkpoint, "--json", *flags))[key]
+    def ours(command, *flags, env=None):
+        words = command, args.checkpoint, "--json", "--threads", args.threads, *flags
+        return json.loads(output_of(sys.executable, "-m", "quantkit", *words, env=env))
+
+    def bench(batch, prompt, new, *flags, env=None):
+        return ours("bench", "--batch-size", batch, "--seq-len", prompt, "--max-new-tokens", new, *flags, env=env)
 
     def generate(prompt, *flags):
-        command = "generate", args.checkpoint, PROMPTS[prompt], "--max-new-tokens", 160, "--threads", args.threads
-        return json.loads(output_of(sys.executable, "-m", "quantkit", *command, "--json", *flags))[
-            "decode_tokens_per_s"
-        ]
+        return ours("generate", prompt, "--max-new-tokens", 160, *flags)[DECODE]
 
     def start_to_first_token():
         start = time.perf_counter()
@@ -76,35 +107,46 @@ def main():
             process.stdout.read(1)
             return time.perf_counter() - start
 
+    def bandwidth_share():
+        flags = "--matrix", "--skip", "eager", "--skip", "no-kv-cache", "--skip", "first-token"
+        return bench(1, 1, 64, *flags)["matrix"][0]["bandwidth_share"]
+
+    def wanted(name):
+        return not args.only or any(word in name for word in args.only)
+
     with tempfile.TemporaryDirectory() as scratch:
-        peer, decode = LlamaCpp(args.checkpoint, Path(scratch), args.threads), "decode_tokens_per_s"
+        peers = Peers(args.checkpoint, args.original, args.keep or Path(scratch), args.threads)
+        # One run gives both of a round's rates.
+        other, both = cache(lambda name, _: peers.other(name)), cache(lambda _: bench(1, 512, 32))
         cases = {
-            "Prefill, 512 tokens": (
-                lambda: bench("prefill_tokens_per_s", 1, 512, 1),
-                lambda: peer.rate("-p", 512, "-n", 0, "-r", 1),
+            "llama.cpp: prefill, 512 tokens": lambda n: (both(n)[PREFILL], peers.llama_cpp(512, 0)),
+            "llama.cpp: decode, one sequence": lambda _: (bench(1, 1, 64)[DECODE], peers.llama_cpp(0, 64)),
+            "llama.cpp: decode, batch of 8": lambda _: (bench(8, 64, 64)[DECODE], peers.batched()),
+            "llama.cpp: decode at 4,096 tokens": lambda _: (bench(1, 4096, 32)[DECODE], peers.llama_cpp(0, 32, 4096)),
+            "llama.cpp: rewriting a passage": lambda _: (generate(REWRITE), peers.llama_cpp(0, 64)),
+            "AVX2 only: prefill, 512 tokens": lambda _: (
+                bench(1, 512, 1, env=AVX2)[PREFILL],
+                peers.llama_cpp(512, 0, avx2=True),
             ),
-            "Decode, one sequence": (lambda: bench(decode, 1, 1, 64), lambda: peer.rate("-p", 0, "-n", 64, "-r", 1)),
-            "Decode, batch of 8": (lambda: bench(decode, 8, 64, 64), peer.batched),
-            "Decode at 4,096 tokens": (
-                lambda: bench(decode, 1, 4096, 32),
-                lambda: peer.rate("-p", 0, "-n", 32, "-d", 4096, "-r", 1),
-            ),
-            "Rewriting a passage": (lambda: generate("rewrite"), lambda: peer.rate("-p", 0, "-n", 64, "-r", 1)),
-            "Open chat, against --no-speculation": (
-                lambda: generate("chat"),
-                lambda: generate("chat", "--no-speculation"),
+            "AVX2 only: decode": lambda _: (bench(1, 1, 64, env=AVX2)[DECODE], peers.llama_cpp(0, 64, avx2=True)),
+            "--no-speculation: open chat": lambda n: tuple(
+                generate(OPEN_CHAT[n % len(OPEN_CHAT)], *flags) for flags in ([], ["--no-speculation"])
             ),
         }
-        print("| Work | quantkit, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|")
-        for name, pair in cases.items():
-            if not args.only or any(word in name for word in args.only):
-                rounds = [[measure() for measure in pair] for _ in range(args.rounds)]
-                ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-                print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True)
-    print(
-        f"\nCommand start to first token: {statistics.median(start_to_first_token() for _ in range(args.rounds)):.2f} s"
-    )
-    print(f"Peak memory with a 512-token prompt: {bench('peak_memory_bytes', 1, 512, 16) / 1e9:.2f} GB")
+        for name in ["openvino"] * bool(args.original) + ["auto-round"]:
+            cases[f"{name}: prefill, 512 tokens"] = lambda n, name=name: (both(n)[PREFILL], other(name, n)[0])
+            cases[f"{name}: decode after them"] = lambda n, name=name: (both(n)[DECODE], other(name, n)[1])
+        print("| Peer and work | quantkit, tokens/s | Peer, tokens/s | Ratio |\n|---|---|---|---|")
+        for name in filter(wanted, cases):
+            own, theirs = map(statistics.median, zip(*map(cases[name], range(args.rounds)), strict=True))
+            print(f"| {name} | {own:.1f} | {theirs:.2f} | {own / theirs:.2f} |", flush=True)
+    figures = {
+        "Command start to first token, seconds": start_to_first_token,
+        "Share of memory bandwidth in decoding": bandwidth_share,
+        "Peak memory with a 512-token prompt, GB": lambda: both(0)["peak_memory_bytes"] / 1e9,
+    }
+    for name in filter(wanted, figures):
+        print(f"{name}: {statistics.median(figures[name]() for _ in range(args.rounds)):.2f}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parent / ".cache" / "interop"
-NAMES = ("gptqmodel", "auto-round", "llm-compressor", "auto-gptq", "vllm", "llama-cpp")
+NAMES = ("gptqmodel", "auto-round", "llm-compressor", "auto-gptq", "vllm", "llama-cpp", "openvino")
 
 LLAMA_CPP_PYTHON = "0.3.38"
 LLAMA_CPP_TOOLS = ("bench", "batched-bench", "quantize", "completion", "imatrix", "perplexity", "tokenize")
@@ -54,6 +54,19 @@ def llama_cpp() -> Path:
     """Return llama.cpp's source root, with its tools in `build/bin`, compiling them for this CPU if need be."""
     recipe = [LLAMA_CPP_PYTHON, *LLAMA_CPP_TOOLS, *LLAMA_CPP_UNUSED, inspect.getsource(_build_llama_cpp)]
     return _once(CACHE / "llama.cpp", recipe, _build_llama_cpp) / "vendor" / "llama.cpp"
+
+
+def llama_cpp_avx2() -> Path:
+    """Return a folder with llama.cpp's CPU library built for AVX2 alone. The tools take it from LD_LIBRARY_PATH."""
+    source = llama_cpp()
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=OFF", "-DLLAMA_BUILD_COMMON=OFF", "-DLLAMA_BUILD_APP=OFF"]
+    options += [f"-DGGML_{feature}=ON" for feature in ("AVX", "AVX2", "FMA", "F16C", "BMI2")]
+
+    def build(folder: Path) -> None:
+        _run("cmake", "-S", source, "-B", folder, *options)
+        _run("cmake", "--build", folder, "--parallel", str(os.cpu_count() or 1), "--target", "ggml-cpu")
+
+    return _once(CACHE / "llama.cpp-avx2", [LLAMA_CPP_PYTHON, *options], build) / "bin"
 
 
 def _once(folder: Path, recipe: list[str], build: Callable[[Path], None]) -> Path:
