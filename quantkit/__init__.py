@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from quantkit.inference.model import load
     from quantkit.workflows.check import check
     from quantkit.workflows.export import export
+    from quantkit.workflows.plan import plan
     from quantkit.workflows.quantize import quantize
 
-__version__ = "0.1.0"
-__all__ = ["QuantkitError", "bench", "check", "evaluate", "export", "load", "quantize"]
+__version__ = "0.2.0"
+__all__ = ["QuantkitError", "bench", "check", "evaluate", "export", "load", "plan", "quantize"]
 
 # Imported on first use: torch alone takes longer to import than most commands take to start.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "evaluate": "evaluation.divergence",
     "export": "workflows.export",
     "load": "inference.model",
+    "plan": "workflows.plan",
     "quantize": "workflows.quantize",
 }
 

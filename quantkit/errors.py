@@ -20,3 +20,7 @@ def require_choice(what: str, value: object, choices: Collection[object]) -> Non
 def require_at_least(what: str, value: float | None, least: int) -> None:
     if value is not None and not value >= least:
         raise QuantkitError(f"{what} must be at least {least}, not {value}.")
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB"

@@ -3,25 +3,49 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of every cgroup, of either version, that this process is in or under."""
+    for line in MEMBERSHIP.read_text(encoding="utf-8").splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / folder for folder in (own, *own.parents))
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    return [word for name in names if (folder / name).is_file() for word in (folder / name).read_text("ascii").split()]
+
 
 def physical_cores() -> int:
-    """Cores that this process may run on. A second thread on a core only slows the kernels down."""
+    """Cores that this process may use. A second thread on a core only slows the kernels down."""
     logical = psutil.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else logical
-    return min(allowed, psutil.cpu_count(logical=False) or logical)
+    cores = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else logical]
+    for folder in _control_groups("cpu"):
+        quota, period, *_ = *_words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"), "", ""
+        cores += [max(1, int(quota) // int(period))] if quota.isdigit() else []
+    return min(*cores, psutil.cpu_count(logical=False) or logical)
 
 
 def available_memory() -> int:
-    """Bytes that can be allocated without swapping, or being killed by a container's limit."""
+    """Bytes that can be allocated without swapping, or being killed by a container's or a job's limit."""
     available = psutil.virtual_memory().available
-    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if file.exists() and (limit := file.read_text(encoding="ascii").strip()).isdigit():
-            available = min(available, int(limit) - psutil.Process().memory_info().rss)
-    return available
+    for folder in _control_groups("memory"):
+        limit, *_ = *_words(folder, "memory.max", "memory.limit_in_bytes"), ""
+        if limit.isdigit():
+            words = _words(folder, "memory.stat")
+            usage = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # Cached files do not count: the system drops them when it must.
+            held = usage.get("anon", usage.get("total_rss", 0)) + usage.get("total_shmem", usage.get("shmem", 0))
+            available = min(available, int(limit) - held)
+    return max(available, 0)
 
 
 def return_freed_memory() -> None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -82,14 +82,13 @@ class QuantizedWeight:
     def zero_points(self) -> np.ndarray:
         return np.full(self.scales.shape, self.scheme.middle, np.uint8) if self.zeros is None else self.zeros
 
+    def rows(self, which: slice) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros[which]
+        return replace(self, words=self.words[which], scales=self.scales[which], zeros=zeros)
+
     def split(self, rows: Sequence[int]) -> list["QuantizedWeight"]:
         """Cut it into matrices with these numbers of rows."""
-        parts = [slice(start, stop) for start, stop in pairwise(accumulate(rows, initial=0))]
-        zeros = [None if self.zeros is None else self.zeros[part] for part in parts]
-        return [
-            replace(self, words=self.words[part], scales=self.scales[part], zeros=own)
-            for part, own in zip(parts, zeros, strict=True)
-        ]
+        return [self.rows(slice(start, stop)) for start, stop in pairwise(accumulate(rows, initial=0))]
 
     def dequantize(self) -> np.ndarray:
         """Return the float32 matrix, with its columns in the model's order."""
@@ -107,6 +106,15 @@ class QuantizedWeight:
 
 
 Weight = QuantizedWeight | np.ndarray
+
+
+def stacked(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """The inverse of `split`."""
+    if len(parts) == 1:
+        return parts[0]
+    fields = ["words", "scales"] + ["zeros"] * (parts[0].zeros is not None)
+    joined: dict[str, Any] = {name: np.concatenate([getattr(own, name) for own in parts]) for name in fields}
+    return replace(parts[0], **joined)
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:

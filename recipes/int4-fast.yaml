@@ -2,4 +2,4 @@ description: The default method on a quarter of the tokens, for a KL of 0.085 in
 method: gptq
 bits: 4
 group_size: auto
-samples: 16
+samples: 8

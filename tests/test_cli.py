@@ -16,6 +16,7 @@ CONTRACT = {
     "bench": "prefill_tokens_per_s decode_tokens_per_s load_s peak_memory_bytes",
     "export": "output format",
     "check": "loads kernel problems command",
+    "plan": "checkpoint_bytes kv_bytes quantize_ram_bytes quantize_disk_bytes quantize_seconds generate_ram_bytes gpus",
     "backends": "backends",
     "recipes": "recipes",
 }
@@ -30,6 +31,7 @@ def test_each_command_prints_text_or_one_json_object(cli, command, tiny, int4, r
         "bench": [int4, "--seq-len", 20, "--max-new-tokens", 3],
         "export": [int4, "-o", tmp_path, "--format", "awq"],
         "check": [int4],
+        "plan": [tiny],
     }.get(command, [])
     plain, as_json = cli(command, *arguments), cli(command, *arguments, "--json")
     assert (plain.status, as_json.status) == (0, 0), plain.err

@@ -113,5 +113,4 @@ def test_moments_sum_over_chunks():
     x, y, moments = torch.randn(90, 600), torch.randn(90, 7), Moments(600, 7, torch.float32)
     moments.add(x[:50], y[:50])
     moments.add(x[50:], y[50:])
-    torch.testing.assert_close(moments.hessian(), x.T @ x, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(moments.cross, y.T @ x, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(moments.totals(), (x.T @ x, y.T @ x), atol=1e-4, rtol=1e-4)

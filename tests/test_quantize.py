@@ -106,7 +106,7 @@ def test_uneven_rows_give_the_same_statistics_in_any_batch(tiny, tmp_path, monke
 
 
 def test_activations_in_files_give_the_same_bytes_as_in_memory(tiny, rows, int4, tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(shelf, "SHELF_BYTES", 0)
     quantkit.quantize(tiny, tmp_path, calibration=rows, group_size=64)
     assert contents_of(tmp_path) == contents_of(int4)
 

@@ -46,6 +46,12 @@ class Family:
         key = self.aliases.get(key, key)
         return config.get(key, self.defaults.get(key))
 
+    def size(self, config: Mapping[str, Any], key: str) -> int:
+        value = self.setting(config, key)
+        if not isinstance(value, int) or value < 1:
+            raise QuantkitError(f"config.json needs a positive whole number for {self.aliases.get(key, key)}.")
+        return value
+
     def linears(self, block: int, branch: Branch) -> list[str]:
         return [f"{self.blocks}.{block}.{branch.module}.{linear}" for linear in branch.linears]
 
@@ -78,7 +84,7 @@ FAMILIES = {
     "qwen2": Family(_QWEN, biased=ATTENTION.inputs, gguf="qwen2"),
     "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}, head_norms=True, gguf="qwen3"),
     "gpt2": Family(
-        {"n_positions": 1024, "n_layer": 12, "n_head": 12, "tie_word_embeddings": True},
+        {"n_positions": 1024, "n_layer": 12, "n_head": 12, "n_embd": 768, "tie_word_embeddings": True},
         (Branch("ln_1", "attn", ("c_attn",), "c_proj", attends=True), Branch("ln_2", "mlp", ("c_fc",), "c_proj")),
         base="transformer",
         blocks="transformer.h",
@@ -88,6 +94,7 @@ FAMILIES = {
             "max_position_embeddings": "n_positions",
             "num_hidden_layers": "n_layer",
             "num_attention_heads": "n_head",
+            "hidden_size": "n_embd",
         },
         transposed=True,
         biased=("c_attn", "c_fc", "c_proj"),

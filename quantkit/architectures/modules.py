@@ -1,7 +1,8 @@
 """The torch modules that stand in for a transformers model's linears, embeddings and attention."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,16 @@ SLICE_WEIGHTS = 2**22
 
 Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
 """(module, queries, keys, values, scale, window) to the result. Tensors are [heads, tokens, head_dim]."""
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def as_tensor(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:

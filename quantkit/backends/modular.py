@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantkit.architectures.modules import Function, PlainLinear, causal_attention
+from quantkit.architectures.modules import Function, PlainLinear, causal_attention, torch_threads
 from quantkit.backends.base import PAGE_TOKENS, spans
 from quantkit.backends.network import MakeLinear, Network
+from quantkit.backends.parallel import share_of, shared
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.machine import available_memory
+from quantkit.team import Team
 from quantkit.weights import Weight
 
 
@@ -72,14 +74,10 @@ class ModularBackend:
                 results.append(causal_attention(q[:, start:stop], keys, values, scale, window))
             return torch.cat(results, 1)
 
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads or before)
-        try:
+        with torch_threads(self.threads):
             own = torch.compiler.disable(attend) if self.compiled else attend
             hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), own)
             return self.network.logits(hidden[logit_rows]).numpy()
-        finally:
-            torch.set_num_threads(before)
 
     def _rounded(self, fresh: Tensor) -> Tensor:
         """What an int8 cache would keep. The pages stay float32."""
@@ -101,16 +99,16 @@ class ModularBackend:
         return torch.cat(parts, 2)
 
 
-def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int) -> ModularBackend:
+def open_reference(checkpoint: Checkpoint, threads: int | None, kv_bits: int, team: Team) -> ModularBackend:
     """Plain torch in float32. Weights are expanded once if that takes under half of the memory, else for each step."""
     network = Network(checkpoint)
     size = 4 * sum(rows * columns for rows, columns in network.linears.values())
-    keep = size < available_memory() / 2
+    keep = size * team.neighbours / team.size < available_memory() / 2
     kernel = "torch float32" if keep else "torch float32, expanding the weights for each step"
 
     def make_linear(name: str, weight: Weight, bias: np.ndarray | None) -> torch.nn.Module:
         if keep:
             return PlainLinear(weight, bias)
-        return Function(lambda x: PlainLinear(checkpoint.weight(name), network.bias(name))(x))
+        return Function(lambda x: PlainLinear(share_of(checkpoint.weight(name), team), bias)(x))
 
-    return ModularBackend("reference", kernel, network, make_linear, size, kv_bits, threads)
+    return ModularBackend("reference", kernel, network, shared(make_linear, team), size, kv_bits, threads)

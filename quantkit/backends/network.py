@@ -3,7 +3,7 @@
 Sequences lie end to end in a batch of one. There is no padding and no mask: the caller's `attend` keeps them apart.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -33,22 +33,25 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **optio
 AttentionInterface.register("quantkit", _attention)
 
 
+def empty_model(config: Mapping[str, Any], place: str) -> Any:
+    rope = rope_parameters(config)
+    if rope["rope_type"] == "longrope":
+        raise QuantkitError("RoPE type longrope is not implemented: its frequencies change as a sequence grows.")
+    settings = {key: value for key, value in config.items() if key not in (*CONFIG_KEYS, "text_config")}
+    settings |= {"rope_theta": rope["rope_theta"]} if rope["rope_theta"] else {}
+    try:
+        with init_empty_weights(include_buffers=False):
+            parsed = AutoConfig.for_model(**deepcopy(settings))  # it edits nested settings
+            return AutoModelForCausalLM.from_config(parsed, attn_implementation="quantkit", dtype=torch.float32).eval()
+    except Exception as error:  # its validators share no base class
+        raise QuantkitError(f"transformers rejects {place}: {error}") from error
+
+
 class Network:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.family = checkpoint, checkpoint.family
-        rope = rope_parameters(checkpoint.config)
-        if rope["rope_type"] == "longrope":
-            raise QuantkitError("RoPE type longrope is not implemented: its frequencies change as a sequence grows.")
         checkpoint.require_complete()
-        settings = {key: value for key, value in checkpoint.config.items() if key not in (*CONFIG_KEYS, "text_config")}
-        settings |= {"rope_theta": rope["rope_theta"]} if rope["rope_theta"] else {}
-        try:
-            with init_empty_weights(include_buffers=False):
-                config = AutoConfig.for_model(**deepcopy(settings))  # it edits nested settings
-                model = AutoModelForCausalLM.from_config(config, attn_implementation="quantkit", dtype=torch.float32)
-        except Exception as error:  # its validators share no base class
-            raise QuantkitError(f"transformers rejects config.json in {checkpoint}: {error}") from error
-        self.model = model.eval()
+        self.model = model = empty_model(checkpoint.config, f"config.json in {checkpoint}")
         self.linears: dict[str, tuple[int, int]] = {}
         self.parameters: dict[str, tuple[int, ...]] = {}
         for name, module in list(model.named_modules()):

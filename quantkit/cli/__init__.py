@@ -8,11 +8,11 @@ import warnings
 import typer
 
 from quantkit import __version__
-from quantkit.cli import convert, measure, run
+from quantkit.cli import convert, forecast, measure, run
 from quantkit.errors import QuantkitError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (convert.quantize, run.generate, convert.export, convert.check, measure.bench):
+for command in (convert.quantize, run.generate, convert.export, convert.check, forecast.plan, measure.bench):
     app.command()(command)
 app.command("eval")(measure.evaluate)
 app.command()(measure.backends)

@@ -9,11 +9,15 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from quantkit.progress import Progress
+from quantkit.team import Team, joined
 
 Checkpoint = Annotated[str, Argument(metavar="CHECKPOINT", help="A folder or a Hub id.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a Hub id or a preset such as llama-3.3-70b.")]
+Recipe = Annotated[str, Option(help="A name from `quantkit recipes`, or a YAML file. Flags override it.")]
+Adapter = Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge into the model.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Backend = Annotated[str, Option(help="auto, cpu, cuda, exllamav2 or reference.")]
@@ -30,6 +34,20 @@ def show(result: Any, as_json: bool, *lines: str) -> None:
 
 def size(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+@contextmanager
+def tensor_parallel() -> Iterator[Team]:
+    """Under torchrun the first process runs the command. The others hold their shares for it, and then exit."""
+    with joined() as team:
+        if team.leads:
+            yield team
+            team.from_leader(None)
+            return
+        from quantkit.backends import assist
+
+        assist(team)
+    raise Exit
 
 
 @contextmanager

@@ -1,14 +1,17 @@
 """Commands that write or inspect checkpoints."""
 
+import logging
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import quantkit
-from quantkit.cli.common import Checkpoint, Json, Revision, Tp, progress_display, show, size
+from quantkit.cli.common import Adapter, Checkpoint, Json, Model, Recipe, Revision, Tp, progress_display, show, size
+from quantkit.cli.forecast import show_plan
+from quantkit.team import joined
 
 if TYPE_CHECKING:
     from quantkit.workflows.export import Exported
@@ -18,9 +21,9 @@ FORMATS = "gptq, awq, compressed-tensors, auto-round or gguf"
 
 
 def quantize(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")],
+    model: Model,
     output: Output,
-    recipe: Annotated[str, Option(help="A name from `quantkit recipes`, or a YAML file. Flags override it.")] = "int4",
+    recipe: Recipe = "int4",
     method: Annotated[str | None, Option(help="gptq, autoround or rtn.")] = None,
     bits: Annotated[int | None, Option(help="4 or 8.")] = None,
     group_size: Annotated[int | None, Option(help="Weights that share a scale; -1 is a whole channel.")] = None,
@@ -28,37 +31,42 @@ def quantize(
     asymmetric: Annotated[bool, Option("--asymmetric", help="Give each group a zero point.")] = False,
     positive_scales: Annotated[bool, Option("--positive-scales", help="For kernels that drop a scale's sign.")] = False,
     skip: Annotated[list[str] | None, Option(metavar="PATTERN", help="Leave linears in 16 bits. Repeatable.")] = None,
+    adapter: Adapter = None,
     format: Annotated[str | None, Option(help=f"auto, {FORMATS}.")] = None,
     tp: Tp = 1,
     calibration: Annotated[list[str] | None, Option(metavar="FILE", help="Text or JSON Lines. Repeatable.")] = None,
     samples: Annotated[int | None, Option(help="Calibrate on up to this many times --seq-len tokens.")] = None,
     seq_len: Annotated[int | None, Option(help="The most tokens in a calibration row.")] = None,
     device: Annotated[str, Option(help="Where to compute: cpu.")] = "cpu",
+    dry_run: Annotated[bool, Option("--dry-run", help="Only forecast size, memory and time.")] = False,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Quantize a model, one block at a time. Run it again to resume."""
-    with progress_display() as progress:
-        result = quantkit.quantize(
-            model,
-            output,
-            recipe,
-            method=method,
-            bits=bits,
-            group_size=group_size,
-            target_bits=target_bits,
-            symmetric=False if asymmetric else None,
-            positive_scales=positive_scales or None,
-            skip=skip or None,
-            format=format,
-            tp=tp,
-            calibration=calibration,
-            samples=samples,
-            seq_len=seq_len,
-            device=device,
-            revision=revision,
-            progress=progress,
-        )
+    options: dict[str, Any] = {
+        "method": method,
+        "bits": bits,
+        "group_size": group_size,
+        "target_bits": target_bits,
+        "symmetric": False if asymmetric else None,
+        "positive_scales": positive_scales or None,
+        "skip": skip or None,
+        "format": format,
+        "tp": tp,
+        "calibration": calibration,
+        "samples": samples,
+        "seq_len": seq_len,
+        "revision": revision,
+    }
+    if dry_run:
+        return show_plan(quantkit.plan(model, recipe, **options), as_json)
+    with joined() as team, progress_display() as progress:
+        options |= {"adapter": adapter, "device": device, "team": team}
+        if not team.leads:
+            logging.getLogger("quantkit").setLevel(logging.ERROR)
+            quantkit.quantize(model, output, recipe, **options)
+            return None
+        result = quantkit.quantize(model, output, recipe, progress=progress, **options)
     lines = [_written(result), f"Scheme: {result.scheme}, calibrated on {result.calibration_tokens:,} tokens."]
     if quality := result.held_out:
         lines.append(f"KL to the original: {quality['kl']:.4f}, on {quality['tokens']:,} held-out tokens.")
@@ -66,7 +74,7 @@ def quantize(
         lines.append(f"Resumed {result.resumed_blocks} finished blocks.")
     if result.fallbacks:
         lines.append(f"Rounded to nearest for want of usable statistics: {', '.join(result.fallbacks)}.")
-    show(result, as_json, *lines, _next(result, "generate", "Why is the sky blue?"))
+    return show(result, as_json, *lines, _next(result, "generate", "Why is the sky blue?"))
 
 
 def export(

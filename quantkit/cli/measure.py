@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 import quantkit
-from quantkit.cli.common import Backend, Checkpoint, Json, KvBits, Revision, Threads, progress_display, show, size
+from quantkit.cli.common import (
+    Adapter,
+    Backend,
+    Checkpoint,
+    Json,
+    KvBits,
+    Revision,
+    Threads,
+    progress_display,
+    show,
+    size,
+    tensor_parallel,
+)
 from quantkit.errors import require_at_least
 
 if TYPE_CHECKING:
@@ -20,6 +32,7 @@ def evaluate(
     checkpoint: Checkpoint,
     against: Annotated[str, Option(metavar="MODEL", help="The original: a folder or a Hub id.")],
     text: Annotated[list[str] | None, Option(metavar="FILE", help="Default: the bundled held-out text.")] = None,
+    adapter: Adapter = None,
     backend: Backend = "auto",
     seq_len: Annotated[int, Option(help="The most tokens in a row.")] = 512,
     samples: Annotated[int, Option(help="Score up to this many times --seq-len tokens.")] = 32,
@@ -37,6 +50,7 @@ def evaluate(
             checkpoint,
             against,
             text=text or (),
+            adapter=adapter,
             backend=backend,
             seq_len=seq_len,
             samples=samples,
@@ -76,7 +90,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time prefill and decoding."""
-    with progress_display() as progress:
+    with tensor_parallel() as team, progress_display() as progress:
         result = quantkit.bench(
             checkpoint,
             backend,
@@ -89,6 +103,7 @@ def bench(
             skip=skip or (),
             compile_mode=compile_mode,
             check_correctness=check_correctness,
+            team=team,
             revision=revision,
             progress=progress,
         )

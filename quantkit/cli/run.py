@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import quantkit
-from quantkit.cli.common import Backend, Checkpoint, Json, KvBits, Revision, Threads, progress_display, show
+from quantkit.cli.common import (
+    Backend,
+    Checkpoint,
+    Json,
+    KvBits,
+    Revision,
+    Threads,
+    progress_display,
+    show,
+    tensor_parallel,
+)
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
@@ -56,9 +66,11 @@ def generate(
         "ignore_eos": ignore_eos,
         "speculation": not no_speculation,
     }
-    text = "" if prompts else _read_prompt() if prompt is None else prompt
-    model = quantkit.load(checkpoint, backend, revision=revision, threads=threads, kv_bits=kv_bits, draft=draft)
-    with progress_display() as progress:
+    with tensor_parallel() as team, progress_display() as progress:
+        text = "" if prompts else _read_prompt() if prompt is None else prompt
+        model = quantkit.load(
+            checkpoint, backend, revision=revision, threads=threads, kv_bits=kv_bits, draft=draft, team=team
+        )
         if prompts and output:
             from quantkit.workflows.prompts import answer_file
 

@@ -16,6 +16,7 @@ from quantkit.inference.batching import Batcher
 from quantkit.inference.runner import Runner
 from quantkit.machine import peak_memory, physical_cores
 from quantkit.progress import Progress, silent
+from quantkit.team import ALONE, Team
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def bench(
     compile_mode: str = "fused",
     check_correctness: bool = False,
     revision: str | None = None,
+    team: Team = ALONE,
     progress: Progress = silent,
 ) -> Benchmark:
     """Prefill `batch_size` prompts of `seq_len` tokens, then decode them together."""
@@ -60,7 +62,7 @@ def bench(
             f"--seq-len and --max-new-tokens may add up to {source.context:,} for this model, and --batch-size may be "
             f"up to {STEP_ROWS}."
         )
-    runner = Runner(open_backend(source, backend, threads, kv_bits))
+    runner = Runner(open_backend(source, backend, threads, kv_bits, team=team))
     load_s = time.perf_counter() - start
     Batcher(runner).require_room(batch_size * (seq_len + max_new_tokens))
     prompts = np.random.default_rng(0).integers(source.vocabulary, size=(batch_size, seq_len)).tolist()
@@ -72,7 +74,9 @@ def bench(
     from quantkit.kernels.bandwidth import memory_bandwidth
 
     def open_mode(mode: str) -> Backend:
-        return open_backend(source, result.backend, threads, kv_bits, compile_mode if mode == "compiled" else mode)
+        return open_backend(
+            source, result.backend, threads, kv_bits, compile_mode if mode == "compiled" else mode, team
+        )
 
     bandwidth = memory_bandwidth(threads or physical_cores())
     cases = Matrix(prompts, max_new_tokens, bandwidth, check_correctness, progress).run(axes, open_mode)

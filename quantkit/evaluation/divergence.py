@@ -2,20 +2,26 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantkit import bundle
+from quantkit.architectures.modules import torch_threads
 from quantkit.backends import open_backend, require_available
+from quantkit.backends.base import STEP_ROWS
 from quantkit.calibration.rows import RowReader
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Location, file_digest, local_paths
+from quantkit.formats.source import open_source
 from quantkit.inference.runner import Runner
+from quantkit.pipeline.original import Original
 from quantkit.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -59,6 +65,7 @@ def evaluate(
     against: Location,
     *,
     text: Location | Sequence[Location] = (),
+    adapter: Location | None = None,
     backend: str = "auto",
     seq_len: int = 512,
     samples: int = 32,
@@ -72,7 +79,7 @@ def evaluate(
     require_available(backend)
     require_at_least("--seq-len", seq_len, 2)
     require_at_least("--samples", samples, 1)
-    subject, original = Checkpoint(checkpoint, revision), Checkpoint(against, against_revision)
+    subject, original = Checkpoint(checkpoint, revision), open_source(against, against_revision, adapter)
     if subject.vocabulary != original.vocabulary:
         raise QuantkitError(
             f"{subject} and {original} have different vocabularies. Pass its own original as --against."
@@ -89,15 +96,15 @@ def evaluate(
         log.info("Backend: reference, which rounds the activations as this checkpoint's engines do.")
         backend = "reference"
     ours = Runner(open_backend(subject, backend, threads, kv_bits))
-    theirs = Runner(open_backend(original, "reference", threads))
     scores: list[Tensor] = []
-    for row in rows:
-        progress("Scoring", len(scores), len(rows))
-        following, chunks = torch.tensor([*row[1:], 0]), []
-        for a, b in zip(theirs.score(row), ours.score(row), strict=True):
-            chunks.append(compare(torch.from_numpy(a), torch.from_numpy(b), following[: len(a)]))
-            following = following[len(a) :]
-        scores.append(torch.cat(chunks))
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as scratch, torch_threads(threads):
+        theirs = Original(original, rows, Path(scratch), progress)
+        for row, hidden in zip(rows, theirs.hidden(), strict=True):
+            progress("Scoring", len(scores), len(rows))
+            steps = zip(
+                hidden.split(STEP_ROWS), ours.score(row), torch.tensor([*row[1:], 0]).split(STEP_ROWS), strict=True
+            )
+            scores.append(torch.cat([compare(theirs.logits(a), torch.from_numpy(b), own) for a, b, own in steps]))
     progress("Scoring", len(rows), len(rows))
     kl, agreement = torch.cat(scores)[:, :2].mean(0).tolist()
     if not math.isfinite(kl):

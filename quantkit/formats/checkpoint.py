@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from quantkit.architectures.families import FAMILIES, HEAD, Family, block_of, family_of
 from quantkit.architectures.llama_shape import LlamaShape, why_not_llama_shaped
 from quantkit.errors import QuantkitError
-from quantkit.formats.files import Location, locate
+from quantkit.formats.files import Files, Location, locate
 from quantkit.formats.layout import Contents
 from quantkit.formats.settings import find_quantization
 from quantkit.formats.tensors import StoredTensor, read_tensors
@@ -27,13 +28,23 @@ class Checkpoint:
     """Opening one reads its config and tensor headers. Weights are mapped when asked for."""
 
     def __init__(self, location: Location, revision: str | None = None) -> None:
-        self.files = locate(location, revision)
-        self.config = self.files.json("config.json")
+        files = locate(location, revision)
+        self._open(files, files.json("config.json"), read_tensors(files))
+
+    @classmethod
+    def of(cls, files: Files, config: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> "Checkpoint":
+        """With another config or other tensors than its files hold."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(files, config, tensors)
+        return checkpoint
+
+    def _open(self, files: Files, config: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
+        self.files, self.config = files, config
         # Any family can be converted and checked. Only a known one can be run.
         family = self.known_family = FAMILIES.get(str(self.config.get("model_type")))
         self.tensors = {
             family.canonical(name) if family else name: tensor
-            for name, tensor in read_tensors(self.files).items()
+            for name, tensor in tensors.items()
             if not BUFFER.fullmatch(name)
         }
         if (
@@ -83,7 +94,7 @@ class Checkpoint:
 
     @cached_property
     def blocks(self) -> int:
-        blocks = self._size("num_hidden_layers")
+        blocks = self.family.size(self.config, "num_hidden_layers")
         stored = 1 + max((block_of(name) or 0 for name in self.tensors), default=0)
         if stored != blocks:
             raise QuantkitError(f"config.json in {self} names {blocks} blocks, and its tensors make {stored}.")
@@ -92,13 +103,7 @@ class Checkpoint:
     @property
     def context(self) -> int:
         """The most tokens that the model takes."""
-        return self._size("max_position_embeddings")
-
-    def _size(self, key: str) -> int:
-        value = self.family.setting(self.config, key)
-        if not isinstance(value, int) or value < 1:
-            raise QuantkitError(f"config.json in {self} needs a positive whole number for {key}.")
-        return value
+        return self.family.size(self.config, "max_position_embeddings")
 
     @property
     def vocabulary(self) -> int:
@@ -164,8 +169,18 @@ class Checkpoint:
     def linear_shape(self, name: str) -> tuple[int, int]:
         if name in self.parts:
             return self.contents.packed[name].rows, self.contents.packed[name].columns
-        shape = self.weight(name).shape
-        return shape[0], shape[1]
+        rows, columns = self._matrix(name).shape
+        return (columns, rows) if self._is_transposed(name) else (rows, columns)
+
+    def _matrix(self, name: str) -> StoredTensor:
+        if name == HEAD and f"{HEAD}.weight" not in self.plain and self.ties_embeddings:
+            name = self.family.embedding
+        if len((matrix := self.stored(f"{name}.weight")).shape) != 2:
+            raise QuantkitError(f"{name}.weight in {self} has shape {list(matrix.shape)}, and is no matrix.")
+        return matrix
+
+    def _is_transposed(self, name: str) -> bool:
+        return self.family.transposed and block_of(name) is not None
 
     def quantized(self, name: str) -> QuantizedWeight:
         found = self.quantization
@@ -178,12 +193,8 @@ class Checkpoint:
         """A linear's weights, [outputs, inputs]. A tied head gives the embedding."""
         if name in self.parts:
             return self.quantized(name)
-        if name == HEAD and f"{HEAD}.weight" not in self.plain and self.ties_embeddings:
-            name = self.family.embedding
-        matrix = self.tensor(f"{name}.weight")
-        if matrix.ndim != 2:
-            raise QuantkitError(f"{name}.weight in {self} has shape {list(matrix.shape)}, and is no matrix.")
-        return matrix.T if self.family.transposed and block_of(name) is not None else matrix
+        matrix = self._matrix(name).read() if name == HEAD else self._matrix(name).precise()
+        return matrix.T if self._is_transposed(name) else matrix
 
     @property
     def ties_embeddings(self) -> bool:

@@ -9,17 +9,10 @@ from typing import Any
 from quantkit.formats.files import HUB_ID, Files
 from quantkit.formats.output import write_json
 from quantkit.formats.settings import CONFIG_KEYS
-from quantkit.formats.tokenizer import VOCABULARY_FILES
+from quantkit.formats.tokenizer import TOKENIZER_FILES
 
 MODEL_FILES = (
-    *VOCABULARY_FILES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "tekken.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *TOKENIZER_FILES,
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -42,10 +35,11 @@ def companion_files(source: Files, legal_only: bool = False) -> list[Path]:
 
 
 def copy_files(source: Files, folder: Path, legal_only: bool = False) -> list[str]:
-    names = [path.relative_to(source.folder).as_posix() for path in companion_files(source, legal_only)]
-    for name in names:
+    paths = companion_files(source, legal_only)
+    names = [f"{TEMPLATES}/{path.name}" if path.parent.name == TEMPLATES else path.name for path in paths]
+    for name, path in zip(names, paths, strict=True):
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source.folder / name, folder / name)
+        shutil.copyfile(path, folder / name)
         if name == "tokenizer_config.json" and (public := _without_paths(own := source.json(name))) != own:
             write_json(folder / name, public)
     return names

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from quantkit.architectures.attention import shares_heads
 from quantkit.architectures.families import ATTENTION, GATED_MLP, HEAD
 from quantkit.formats.layout import Contents, Settings
 from quantkit.weights import PER_CHANNEL, Scheme
@@ -117,11 +118,8 @@ def _tensor_parallel(candidate: Candidate, tp: int) -> Iterator[Problem]:
     heads = config.get("num_attention_heads") or config.get("n_head") or tp
     kv_heads = config.get("num_key_value_heads") or heads
 
-    def shares_heads(size: int) -> bool:
-        return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
-
-    if not shares_heads(tp):
-        sizes = ", ".join(str(size) for size in range(1, heads + 1) if shares_heads(size))
+    if not shares_heads(heads, kv_heads, tp):
+        sizes = ", ".join(str(size) for size in range(1, heads + 1) if shares_heads(heads, kv_heads, size))
         yield Problem(f"{tp} ranks cannot share {heads} attention heads and {kv_heads} KV heads.", f"Use --tp {sizes}.")
         return
     split = {name: own for name, own in candidate.contents.packed.items() if name.endswith(SPLIT_BY_INPUT)}

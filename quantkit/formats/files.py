@@ -11,9 +11,11 @@ import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from quantkit.architectures.presets import find_preset
 from quantkit.errors import QuantkitError
 
 log = logging.getLogger(__name__)
@@ -41,11 +43,24 @@ class Files:
         """What to call the model in public: never a path."""
         return self.public_id or self.folder.resolve().name
 
+    @property
+    def origin(self) -> tuple[str, str | None]:
+        """The location and revision under which another process finds the same files."""
+        return str(self), self.folder.name if self.hub_id else None
+
     def __str__(self) -> str:
         return self.hub_id or str(self.folder)
 
     def find(self, name: str) -> Path | None:
         return self.folder / name if (self.folder / name).is_file() else None
+
+    def has(self, name: str) -> bool:
+        """Without downloading it."""
+        return self.find(name) is not None
+
+    def remote_header(self, shard: str) -> dict[str, Any] | None:
+        """The header of a shard that is not on this machine."""
+        return None
 
     def find_all(self, names: Iterable[str]) -> list[Path]:
         with ThreadPoolExecutor(8) as pool:
@@ -72,6 +87,17 @@ class Files:
         if not isinstance(content, dict):
             raise QuantkitError(f"{name} in {self} must hold a JSON object.")
         return content
+
+
+class NoFiles(Files):
+    """A model that is known by name alone."""
+
+    def __init__(self, hub_id: str) -> None:
+        super().__init__(Path())
+        self.hub_id = hub_id
+
+    def find(self, name: str) -> Path | None:
+        return None
 
 
 class HubFiles(Files):
@@ -104,6 +130,25 @@ class HubFiles(Files):
 
     def find(self, name: str) -> Path | None:
         return super().find(name) or self._download(name, self.folder.name)
+
+    def has(self, name: str) -> bool:
+        return super().find(name) is not None or self.remote_header(name) is not None
+
+    def remote_header(self, shard: str) -> dict[str, Any] | None:
+        from huggingface_hub import errors, parse_safetensors_file_metadata
+        from huggingface_hub.utils import httpx
+
+        if self._offline or super().find(shard):
+            return None
+        try:
+            found = parse_safetensors_file_metadata(str(self), shard, revision=self.folder.name)
+        except errors.EntryNotFoundError:
+            return None
+        except (httpx.HTTPError, errors.SafetensorsParsingError) as error:
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+                return None
+            raise QuantkitError(f"Cannot fetch the header of {shard} of {self}. Run the same command again.") from error
+        return {name: asdict(tensor) for name, tensor in found.tensors.items()}
 
     def names(self) -> list[str]:
         from huggingface_hub import errors, list_repo_files
@@ -148,6 +193,8 @@ def locate(location: Location, revision: str | None = None) -> Files:
         if revision:
             raise QuantkitError(f"--revision applies to Hub ids, and {location} is a folder.")
         if not (path / "config.json").is_file():
+            if (path / "adapter_config.json").is_file():
+                raise QuantkitError(f"{location} is an adapter. Give its base as the model, and this as --adapter.")
             raise QuantkitError(
                 f"{location} has no config.json, so it is not a model's folder. If a quantkit run was writing it, "
                 "run that command again."
@@ -159,7 +206,7 @@ def locate(location: Location, revision: str | None = None) -> Files:
         raise QuantkitError(f"{location} is a file. Pass the folder that holds config.json and the weights.")
     if not isinstance(location, str) or not HUB_ID.fullmatch(location):
         raise QuantkitError(f"There is no folder {location}, and that is not a Hub id such as owner/name.")
-    return HubFiles(location, revision)
+    return HubFiles(preset.hub_id if (preset := find_preset(location)) else location, revision)
 
 
 def local_paths(locations: Location | Iterable[Location]) -> list[Path]:

@@ -1,7 +1,6 @@
 """Put results in place so that they are complete or not loadable, and never on top of someone else's files."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,10 +11,12 @@ from filelock import FileLock, Timeout
 
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import Files, Location, file_digest
+from quantkit.formats.tensors import flush
 
 MANIFEST = "quantkit.json"
 MANIFEST_VERSION = 1
 STAGING = ".quantkit-partial"
+KEY, MOVING = ".key", ".moving.json"
 SCRATCH = "scratch"  # in the staging folder, and of no use to a later run
 GGUF_MARK = "quantkit"  # among the first keys of every GGUF file that we write
 LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
@@ -25,6 +26,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """A file that exists is whole."""
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    flush(partial)
     partial.replace(path)
 
 
@@ -101,7 +103,7 @@ class Output:
                 finally:
                     shutil.rmtree(self.staging / SCRATCH, ignore_errors=True)
                     if self._committed or key is None or not any(self.staging.rglob("*.safetensors")):
-                        shutil.rmtree(self.staging, ignore_errors=True)
+                        self._clear()
         except OSError as error:
             raise QuantkitError(
                 f"Cannot write {self.path}: {error.strerror or error}. Put that right and run the same command again: "
@@ -112,24 +114,33 @@ class Output:
                 with suppress(OSError):
                     folder.rmdir()  # only if it is empty
 
+    def _clear(self) -> None:
+        (self.staging / KEY).unlink(missing_ok=True)  # first, so that a kill leaves nothing that looks usable
+        shutil.rmtree(self.staging, ignore_errors=True)
+
     def _prepare(self, key: str | None, size: int) -> None:
-        stamp = self.staging / ".key"
-        if self.staging.exists() and not (key and stamp.exists() and stamp.read_text(encoding="ascii") == key):
-            shutil.rmtree(self.staging)
+        stamp = self.staging / KEY
+        if not (key and stamp.exists() and stamp.read_text(encoding="ascii") == key):
+            self._clear()
         self.staging.mkdir(exist_ok=True)
+        # A run that was killed as it moved its files into place gets them back.
+        for name in reversed(Files(self.staging).json(MOVING).get("names", [])):
+            if (self.path / name).exists() and not (self.staging / name).exists():
+                (self.path / name).replace(self.staging / name)
+        (self.staging / MOVING).unlink(missing_ok=True)
         needed = size - sum(path.stat().st_size for path in self.staging.rglob("*"))
         if needed > (free := shutil.disk_usage(self.staging).free):
             raise QuantkitError(
                 f"{self.path} needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. Free some "
                 "space, or choose another -o."
             )
-        stamp.write_text(key or "", encoding="ascii")
+        if not stamp.exists():
+            stamp.write_text(key or "", encoding="ascii")
 
     def commit(self, names: list[str], manifest: Mapping[str, Any]) -> int:
         """Move the staged files into place, and return their size. Loaders need the last of them."""
         for name in names:
-            with (self.staging / name).open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(self.staging / name)
         if self.is_file:
             (self.staging / names[-1]).replace(self.path)
             self._committed = True
@@ -141,8 +152,20 @@ class Output:
         write_json(self.staging / MANIFEST, {"version": MANIFEST_VERSION, **manifest, "files": files})
         for name in old[:-1]:  # the manifest is replaced, never missing
             (self.path / name).unlink()
+        write_json(self.staging / MOVING, {"names": names})
         for name in [MANIFEST, *names]:
             (self.path / name).parent.mkdir(exist_ok=True)
             (self.staging / name).replace(self.path / name)
         self._committed = True
         return sum((self.path / name).stat().st_size for name in names)
+
+    @contextmanager
+    def helping(self, key: str, rank: int) -> Iterator[Path]:
+        """A folder for a process that helps the writer, perhaps on another machine. It outlasts a failed run."""
+        path = self.path.resolve()
+        root = path.with_name(f".{path.name}{STAGING}-{rank}")
+        for stale in [own for own in root.glob("*") if own.name != key]:
+            shutil.rmtree(stale)
+        (root / key).mkdir(parents=True, exist_ok=True)
+        yield root / key
+        shutil.rmtree(root)

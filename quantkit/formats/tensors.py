@@ -2,8 +2,12 @@
 
 import json
 import math
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -15,6 +19,7 @@ from quantkit.weights import BFLOAT16, FLOAT8
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+PART_VALUES = 2**25
 DTYPES = {"BF16": BFLOAT16, "F8_E4M3": FLOAT8, "BOOL": np.dtype(bool)} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}")
     for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
@@ -40,6 +45,38 @@ class StoredTensor:
         mapped = np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes)
         return np.asarray(mapped).view(self.dtype).reshape(self.shape)
 
+    def precise(self) -> np.ndarray:
+        """Its values, not rounded to `dtype` if they are computed."""
+        return self.read()
+
+    def parts(self) -> Iterator[np.ndarray]:
+        """All its values, flat, with few mapped at a time."""
+        count, size = math.prod(self.shape), self.dtype.itemsize
+        for start in range(0, count, PART_VALUES):
+            yield replace(self, offset=self.offset + start * size, shape=(min(PART_VALUES, count - start),)).read()
+
+
+@dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """Made from stored ones each time it is read."""
+
+    compute: Callable[[], np.ndarray]
+
+    @classmethod
+    def like(
+        cls, other: StoredTensor, compute: Callable[[], np.ndarray], dtype: np.dtype | None = None
+    ) -> StoredTensor:
+        return cls(other.path, other.offset, other.dtype if dtype is None else dtype, other.shape, compute)
+
+    def read(self) -> np.ndarray:
+        return self.compute().astype(self.dtype, order="C", copy=False)
+
+    def precise(self) -> np.ndarray:
+        return self.compute()
+
+    def parts(self) -> Iterator[np.ndarray]:
+        yield self.precise().reshape(-1)
+
 
 def read_shard(path: Path) -> dict[str, StoredTensor]:
     try:
@@ -53,11 +90,15 @@ def read_shard(path: Path) -> dict[str, StoredTensor]:
                 raise QuantkitError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
         raise QuantkitError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
     header.pop("__metadata__", None)
+    return _described(path, header, 8 + size)
+
+
+def _described(path: Path, header: dict[str, Any], start: int) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         if entry["dtype"] not in DTYPES:
             raise QuantkitError(f"{name} in {path} has dtype {entry['dtype']}, which quantkit does not read.")
     return {
-        name: StoredTensor(path, 8 + size + entry["data_offsets"][0], DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        name: StoredTensor(path, start + entry["data_offsets"][0], DTYPES[entry["dtype"]], tuple(entry["shape"]))
         for name, entry in header.items()
     }
 
@@ -69,22 +110,36 @@ def write_shard(path: Path, tensors: dict[str, np.ndarray]) -> None:
         save_file({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}, partial, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
+    flush(partial)
     partial.replace(path)
 
 
-def read_tensors(files: Files) -> dict[str, StoredTensor]:
+def flush(path: Path) -> None:
+    """Make sure that a file's contents outlast a power cut, before it gets a name that says it is whole."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def read_tensors(files: Files, download: bool = True) -> dict[str, StoredTensor]:
+    """Without `download`, only the headers of a Hub model's missing shards are fetched, and they cannot be read."""
     # As in transformers, a single file wins over an index.
-    weight_map = {} if files.find(SINGLE) else files.json(INDEX).get("weight_map", {})
+    weight_map = {} if files.has(SINGLE) else files.json(INDEX).get("weight_map", {})
     if not isinstance(weight_map, dict):
         raise QuantkitError(f"{INDEX} in {files} has no usable weight_map.")
     for shard in weight_map.values():
         if not isinstance(shard, str) or Path(shard).name != shard:
             raise QuantkitError(f"{INDEX} in {files} names {shard!r}, which is not a file of that folder.")
     shards = sorted(set(weight_map.values())) or [_lone_shard(files)]
-    paths = files.find_all(shards)
-    if missing := sorted(set(shards) - {path.name for path in paths}):
-        raise QuantkitError(f"{files} lacks the shard {missing[0]}. Download or copy it again.")
-    tensors = {name: tensor for path in paths for name, tensor in read_shard(path).items()}
+
+    def read(shard: str) -> dict[str, StoredTensor]:
+        if not download and (header := files.remote_header(shard)) is not None:
+            return _described(files.folder / shard, header, 0)
+        if not (path := files.find(shard)):
+            raise QuantkitError(f"{files} lacks the shard {shard}. Download or copy it again.")
+        return read_shard(path)
+
+    with ThreadPoolExecutor(8) as pool:
+        tensors = {name: tensor for own in pool.map(read, shards) for name, tensor in own.items()}
     if missing := sorted(weight_map.keys() - tensors.keys()):
         raise QuantkitError(f"{weight_map[missing[0]]} in {files} lacks {missing[0]}. Download or copy it again.")
     return tensors
@@ -92,7 +147,7 @@ def read_tensors(files: Files) -> dict[str, StoredTensor]:
 
 def _lone_shard(files: Files) -> str:
     """Early GPTQ uploads name their one file freely."""
-    found = [SINGLE] if files.find(SINGLE) else [name for name in files.names() if name.endswith(".safetensors")]
+    found = [SINGLE] if files.has(SINGLE) else [name for name in files.names() if name.endswith(".safetensors")]
     if len(found) > 1:
         raise QuantkitError(f"{files} has several .safetensors files and no {INDEX}. Restore the index, or keep one.")
     if not found:

@@ -14,6 +14,16 @@ from quantkit.formats.files import Files
 
 Messages = Sequence[Mapping[str, Any]]
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 ROLES = ("system", "user", "assistant", "tool")  # and any other that the template names
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -142,8 +152,8 @@ def _backend(files: Files, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
         raise QuantkitError(f"{files} has no tokenizer. Copy tokenizer.json there from the model's source.")
     from transformers import AutoTokenizer
 
-    files.find_all([*VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "added_tokens.json"])
+    folder = files.find_all(TOKENIZER_FILES)[0].parent
     try:
-        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False).backend_tokenizer
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
     except (ImportError, ValueError) as error:
         raise QuantkitError(f"transformers cannot build the tokenizer of {files}: {error}") from error

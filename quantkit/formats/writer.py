@@ -63,7 +63,8 @@ class Writer:
     """Everything but the quantized linears is copied from the source."""
 
     def __init__(self, source: Checkpoint, contents: Contents, kind: str) -> None:
-        self.source, self.contents, self.kind, self.format = source, contents, kind, FOLDER_FORMATS[kind]
+        self.kind = "gptq" if kind == "gguf" else kind  # GGUF is converted from finished shards, so it too can resume
+        self.source, self.contents, self.format = source, contents, FOLDER_FORMATS[self.kind]
         self.settings = self.format.settings(contents)
         self._copied: dict[int | None, list[str]] = defaultdict(list)
         self._packed: dict[int | None, list[str]] = defaultdict(list)
@@ -84,8 +85,14 @@ class Writer:
 
     @property
     def size(self) -> int:
-        copied = sum(self.source.plain[name].nbytes for names in self._copied.values() for name in names)
-        return copied + sum(stored_bytes(self.kind, linear) for linear in self.contents.packed.values())
+        return self.packed_size + sum(map(self.copied_size, self.shards))
+
+    @property
+    def packed_size(self) -> int:
+        return sum(stored_bytes(self.kind, linear) for linear in self.contents.packed.values())
+
+    def copied_size(self, block: int | None) -> int:
+        return sum(self.source.plain[name].nbytes for name in self._copied[block])
 
     def shard_name(self, block: int | None) -> str:
         return f"model-{self.shards.index(block) + 1:05}-of-{len(self.shards):05}.safetensors"
@@ -97,12 +104,9 @@ class Writer:
             tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in own.items()}
         write_shard(folder / self.shard_name(block), tensors)
 
-    def written(self, folder: Path, block: int) -> dict[str, QuantizedWeight] | None:
-        """A block's weights, if an earlier run has finished its shard."""
-        path = folder / self.shard_name(block)
-        if not path.exists():
-            return None
-        tensors, settings = read_shard(path), dict(self.settings)
+    def written(self, folder: Path, block: int) -> dict[str, QuantizedWeight]:
+        """A block's weights, from its finished shard."""
+        tensors, settings = read_shard(folder / self.shard_name(block)), dict(self.settings)
         _, layout = identify(settings)
         weights = {}
         for name in self._packed[block]:

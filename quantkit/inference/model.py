@@ -16,6 +16,7 @@ from quantkit.inference.runner import Runner
 from quantkit.inference.sampling import Sampler, Sampling
 from quantkit.inference.speculation import Drafter, DraftModel, PromptLookup
 from quantkit.progress import Progress, silent
+from quantkit.team import ALONE, Team
 
 NEW_TOKENS = 512
 BATCH_SIZE = 16
@@ -195,6 +196,7 @@ def load(
     threads: int | None = None,
     kv_bits: int = 16,
     draft: Location | None = None,
+    team: Team = ALONE,
 ) -> Model:
     """Load a folder or Hub id, quantized or not. `draft` is a smaller model that guesses tokens for it."""
     require_available(backend)
@@ -206,4 +208,4 @@ def load(
         or drafter.checkpoint.vocabulary < tokenizer.backend.get_vocab_size()
     ):
         raise QuantkitError(f"{draft} cannot draft for {source}: their vocabularies differ.")
-    return Model(source, tokenizer, Runner(open_backend(source, backend, threads, kv_bits)), drafter)
+    return Model(source, tokenizer, Runner(open_backend(source, backend, threads, kv_bits, team=team)), drafter)

@@ -15,17 +15,18 @@ from quantkit.methods.grid import Grid, assemble
 from quantkit.pipeline.driver import Driver
 from quantkit.pipeline.run import Plan, Rows, Weights
 from quantkit.pipeline.streams import enter
+from quantkit.team import Team
 from quantkit.weights import QuantizedWeight, Scheme, Weight
 
 BATCH_SIZE = 8
 
 
 class AutoRoundDriver(Driver):
-    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path) -> None:
+    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path, team: Team) -> None:
         # auto-round batches rows of one length, so uneven ones are joined and cut again.
         self.length, tokens = max(map(len, rows)), [token for row in rows for token in row]
         even = [tokens[start : start + self.length] for start in range(0, len(tokens) - self.length + 1, self.length)]
-        super().__init__(network, plan, even, held_out, scratch)
+        super().__init__(network, plan, even, held_out, scratch, team)
 
     def quantize_block(self, block: int, known: Weights | None = None) -> Weights:
         return super().quantize_block(block, self._tune(block) if known is None else known)

@@ -7,16 +7,20 @@ import torch
 from torch import Tensor
 
 from quantkit.backends.network import Network
-from quantkit.machine import return_freed_memory
-from quantkit.pipeline.metrics import LOGIT_ROWS
+from quantkit.machine import physical_cores, return_freed_memory
+from quantkit.pipeline.budgets import LOGIT_ROWS
 from quantkit.pipeline.rounding import BranchPass
 from quantkit.pipeline.run import Plan, Rows, Run, Weights
 from quantkit.pipeline.streams import final_hidden
+from quantkit.team import Team
 
 
 class Driver:
-    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path) -> None:
-        self.network, self.run = network, Run(network, plan, rows, held_out, scratch)
+    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path, team: Team) -> None:
+        cores = max(1, physical_cores() // team.neighbours)
+        # torch knows nothing of a container's quota, and torchrun gives each process one thread.
+        torch.set_num_threads(cores if team.size > 1 else min(cores, torch.get_num_threads()))
+        self.network, self.run = network, Run(network, plan, rows, held_out, scratch, team)
 
     @torch.no_grad()
     def quantize_block(self, block: int, known: Weights | None = None) -> Weights:

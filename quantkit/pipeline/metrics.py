@@ -1,17 +1,16 @@
 """Which errors in a linear's outputs matter: second moments of gradients that cost no pass through the model."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
 from quantkit.architectures.families import HEAD
 from quantkit.architectures.modules import Function, SlicedLinear, as_tensor
 from quantkit.pipeline.branch import OpenBranch
+from quantkit.pipeline.budgets import ATTENTION_TOKENS, FINAL_TOKENS, LOGIT_ROWS
 from quantkit.pipeline.run import Run
-from quantkit.pipeline.statistics import Moments
 from quantkit.pipeline.streams import Chunk, final_hidden
-
-ATTENTION_TOKENS, FINAL_TOKENS = 4096, 8192
-LOGIT_ROWS = 256
 
 
 def watched(linear: nn.Module, outputs: list[Tensor]) -> nn.Module:
@@ -39,7 +38,7 @@ def attention_metric(branch: OpenBranch) -> Tensor:
         heads = torch.cat(gradients, -1)[0, chunk.positions > 0].float().unflatten(1, (-1, size)).transpose(0, 1)
         metric.baddbmm_(heads.mT, heads)
     branch.free()
-    return metric
+    return branch.run.team.add(metric)
 
 
 def final_gradient(run: Run, chunk: Chunk) -> Tensor:
@@ -61,13 +60,13 @@ def final_gradient(run: Run, chunk: Chunk) -> Tensor:
     return torch.autograd.grad(hidden, residual, torch.cat(gradients))[0]
 
 
-def residual_metric(gradients: list[Tensor], dtype: torch.dtype) -> Tensor:
-    moments = Moments(gradients[0].shape[-1], 0, dtype)
+def residual_metric(run: Run, gradients: Iterable[Tensor]) -> Tensor:
+    moments = run.moments(run.network.linears[HEAD][1], 0)
     for gradient in gradients:
         moments.add(gradient[0], gradient[0, :, :0])
-    return moments.hessian()[None]
+    return moments.totals()[0][None]
 
 
 def final_metric(run: Run) -> Tensor:
     """The Fisher matrix of the last residual, once the exact stream is there."""
-    return residual_metric([final_gradient(run, chunk) for chunk in run.sample(FINAL_TOKENS)], run.dtype)
+    return residual_metric(run, (final_gradient(run, chunk) for chunk in run.sample(FINAL_TOKENS)))

@@ -15,13 +15,12 @@ from quantkit.backends.network import Network
 from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers
 from quantkit.kernels.strips import to_strips
+from quantkit.pipeline.budgets import CHUNK_TOKENS, KERNEL_WEIGHTS
 from quantkit.pipeline.shelf import Shelf
-from quantkit.pipeline.statistics import compute_dtype
-from quantkit.pipeline.streams import CHUNK_TOKENS, Chunk, batched, make_chunk
+from quantkit.pipeline.statistics import Moments, compute_dtype
+from quantkit.pipeline.streams import Chunk, batched, make_chunk
+from quantkit.team import ALONE, Team
 from quantkit.weights import QuantizedWeight, Scheme, Weight
-
-# From this size on the cpu backend's int4 kernel beats torch, whose idle threads spin on the cores that it needs.
-KERNEL_WEIGHTS = 2**22
 
 Weights = dict[str, QuantizedWeight]
 Rows = Sequence[list[int]]
@@ -37,9 +36,19 @@ class Plan:
 
 
 class Run:
-    def __init__(self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path) -> None:
+    def __init__(
+        self,
+        network: Network,
+        plan: Plan,
+        rows: Rows,
+        held_out: Rows,
+        scratch: Path,
+        team: Team = ALONE,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         """With no `rows`, weights are rounded to nearest. `held_out` rows pass through, but teach nothing."""
-        self.network, self.plan, self.dtype, self.shelf = network, plan, compute_dtype(), Shelf(scratch)
+        self.network, self.plan, self.dtype, self.shelf = network, plan, dtype or compute_dtype(), Shelf(scratch)
+        self.team = team
         self.workers = Workers(torch.get_num_threads())
         self.builder = LinearBuilder(self.workers, CHUNK_TOKENS)
         self.tokens, self.has_streams = sum(map(len, rows)), bool(rows or held_out)
@@ -51,6 +60,7 @@ class Run:
         self.chunks = [
             make_chunk(network, batch, number, self.shelf, *streams)
             for number, batch in enumerate(teaching + batched(held_out))
+            if number % team.size == team.rank
         ]
         self.teaching = [chunk for chunk in self.chunks if chunk.number < len(teaching)]
         self.held_out = self.chunks[len(self.teaching) :]
@@ -66,3 +76,6 @@ class Run:
     def sample(self, tokens: int) -> list[Chunk]:
         """About this many of the teaching tokens, from all over, and at most half."""
         return [chunk for chunk in self.teaching if not chunk.number % max(2, -(-self.tokens // tokens))]
+
+    def moments(self, inputs: int, companions: int) -> Moments:
+        return Moments(inputs, companions, self.dtype, self.team)

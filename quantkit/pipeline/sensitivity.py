@@ -15,7 +15,6 @@ from quantkit.methods.gptq import expected_error
 from quantkit.pipeline.branch import OpenBranch
 from quantkit.pipeline.metrics import final_gradient, residual_metric
 from quantkit.pipeline.run import Run
-from quantkit.pipeline.statistics import Moments
 from quantkit.pipeline.streams import Chunk
 from quantkit.progress import Progress
 from quantkit.weights import Scheme
@@ -27,7 +26,7 @@ Costs = dict[tuple[str, ...], list[float]]
 def residual_metrics(run: Run, progress: Progress) -> Iterator[tuple[str, Tensor]]:
     """The Fisher matrix of the outputs of each linear that writes to the residual. Uses up the run."""
     for branch in _backwards(run, progress):
-        yield branch.output, residual_metric([chunk["gradient"] for chunk in run.teaching], run.dtype)
+        yield branch.output, residual_metric(run, (chunk["gradient"] for chunk in run.teaching))
         branch.install([branch.linear(name) for name in branch.inputs])
         output = branch.linear(branch.output)
         for chunk in run.teaching:
@@ -79,7 +78,7 @@ class _Probe:
 
     def __init__(self, branch: OpenBranch, names: list[str]) -> None:
         self.names, self.W = names, branch.matrix(names)
-        self.moments, self.importance = Moments(self.W.shape[1], 0, branch.run.dtype), torch.zeros(len(self.W))
+        self.moments, self.importance = branch.run.moments(self.W.shape[1], 0), torch.zeros(len(self.W))
         self.outputs: list[Tensor] = []
         self.linears = [self._watched(branch.linear(name)) for name in names]
 
@@ -102,4 +101,4 @@ class _Probe:
 
     def costs(self, schemes: Sequence[Scheme], tokens: int) -> list[float]:
         shares = self.importance / self.importance.sum().clamp_min(1e-30)
-        return [float(shares @ own) / (2 * tokens) for own in expected_error(self.W, self.moments.hessian(), schemes)]
+        return [float(shares @ own) / (2 * tokens) for own in expected_error(self.W, self.moments.totals()[0], schemes)]

@@ -5,14 +5,14 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-MEMORY_BYTES = 2**30
+from quantkit.pipeline.budgets import SHELF_BYTES
 
 
 class Shelf:
     """Tensors by name: in memory up to a budget, and beyond it in files, which the system caches if it has room."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.room = folder, MEMORY_BYTES
+        self.folder, self.room = folder, SHELF_BYTES
         self._held: dict[str, Tensor] = {}
 
     def __setitem__(self, name: str, tensor: Tensor) -> None:

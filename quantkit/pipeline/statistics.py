@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from quantkit.team import ALONE, Team
+
 PANEL = 256
 
 
@@ -28,18 +30,21 @@ def _products_in(dtype: torch.dtype) -> Iterator[None]:
 class Moments:
     """For inputs x and some companion y of each token: Σ x xᵀ and Σ y xᵀ."""
 
-    def __init__(self, inputs: int, companions: int, dtype: torch.dtype) -> None:
-        self._lower, self.cross, self.dtype = torch.zeros(inputs, inputs), torch.zeros(companions, inputs), dtype
+    def __init__(self, inputs: int, companions: int, dtype: torch.dtype, team: Team = ALONE) -> None:
+        self._lower, self._cross = torch.zeros(inputs, inputs), torch.zeros(companions, inputs)
+        self.dtype, self.team = dtype, team
 
     def add(self, x: Tensor, y: Tensor) -> None:
         x = x.float()
         with _products_in(self.dtype):
             for start in range(0, x.shape[1], PANEL):  # it is symmetric, so half of the work will do
                 stop = start + PANEL
-                self._lower[start:stop, :stop] += x[:, start:stop].T @ x[:, :stop]
-            self.cross += y.float().T @ x
+                self._lower[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
+            self._cross.addmm_(y.float().T, x)
 
-    def hessian(self) -> Tensor:
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """Both sums, over every process's tokens. Ask once."""
+        self.team.add(self._lower)
         for start in range(PANEL, len(self._lower), PANEL):
             self._lower[:start, start : start + PANEL] = self._lower[start : start + PANEL, :start].T
-        return self._lower
+        return self._lower, self.team.add(self._cross)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from quantkit.architectures.modules import causal_attention
 from quantkit.backends.network import Network
+from quantkit.pipeline.budgets import CHUNK_TOKENS
 from quantkit.pipeline.shelf import Shelf
-
-CHUNK_TOKENS = 1024
 
 
 @dataclass(eq=False)

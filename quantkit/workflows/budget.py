@@ -12,14 +12,13 @@ from quantkit.formats.files import Files
 from quantkit.formats.layout import Contents
 from quantkit.formats.output import SCRATCH, write_json
 from quantkit.formats.writer import require_fit, stored_bytes
+from quantkit.pipeline.budgets import WEIGHING_TOKENS
 from quantkit.pipeline.run import Plan, Run
 from quantkit.pipeline.sensitivity import expected_costs
 from quantkit.progress import Progress
 from quantkit.weights import Scheme
 from quantkit.workflows.dataset import spread
 from quantkit.workflows.selection import GROUP_SIZES
-
-WEIGHING_TOKENS = 4096
 
 
 def spend_bits(

@@ -45,7 +45,7 @@ def export(
         log.warning("Codes of fewer than 4 bits are widened to 4. The weights are the same, and the files larger.")
     if format != "compressed-tensors" and any(scheme.activations != "unquantized" for scheme in contents.schemes):
         log.warning(f"The {format} format has no quantized activations, so the result is weight-only.")
-    writer = Writer(source, contents, "gptq" if format == "gguf" else format)
+    writer = Writer(source, contents, format)
     with target.writing(None, writer.size) as folder:
         provenance, names = Provenance.of(source.files), []
         if format != "gguf":

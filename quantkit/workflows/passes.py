@@ -3,7 +3,7 @@
 import logging
 import math
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,20 @@ from quantkit.formats.output import SCRATCH, write_json
 from quantkit.formats.writer import Writer
 from quantkit.inference.runner import Runner
 from quantkit.pipeline.autoround import AutoRoundDriver
+from quantkit.pipeline.budgets import FISHER_TOKENS
 from quantkit.pipeline.driver import Driver
 from quantkit.pipeline.run import Plan, Run
 from quantkit.pipeline.sensitivity import residual_metrics
+from quantkit.pipeline.snapshots import Snapshots
 from quantkit.progress import Progress
+from quantkit.team import Team
 from quantkit.workflows.calibrate import continue_rows
 from quantkit.workflows.dataset import Calibration, spread
 from quantkit.workflows.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-FISHER_TOKENS = 16384
+OUTCOME, FALLBACKS, ROWS = "outcome.json", "fallbacks.json", "rows.json"
 
 
 @dataclass(frozen=True)
@@ -40,78 +43,89 @@ class Outcome:
     quality: dict[str, Any] | None
 
 
-def write_shards(
-    writer: Writer,
-    folder: Path,
-    recipe: Recipe,
-    data: Calibration,
-    progress: Progress,
-) -> Outcome:
-    scratch = folder / SCRATCH
-    if not recipe.extra_samples:
-        return _one_pass(writer, folder, scratch, recipe, data.rows, data.held_out, progress)
-    (draft := folder / "first").mkdir(exist_ok=True)
-    plain = replace(recipe, fisher=False, rescale=False)
-    first = _one_pass(writer, draft, scratch, plain, data.rows, data.held_out, progress)
-    writer.finish(draft)
-    rows = data.rows + data.spare
-    missing = recipe.extra_samples * recipe.seq_len - sum(map(len, data.spare))
-    rows += _written_rows(draft, rows, missing, min(recipe.seq_len, writer.source.context), progress)
-    second = _one_pass(writer, folder, scratch, recipe, rows, data.held_out, progress)
-    before, after = (own.quality["kl"] if own.quality else math.inf for own in (first, second))
-    log.info(f"Held-out KL: {before:.4f} on {first.tokens:,} tokens, and {after:.4f} on {second.tokens:,}.")
-    if after <= before:
-        return replace(second, resumed_blocks=first.resumed_blocks + second.resumed_blocks)
-    for shard in map(writer.shard_name, writer.shards):
-        shutil.copyfile(draft / shard, partial := folder / "shard.partial")
-        partial.replace(folder / shard)
-    return first
+@dataclass(frozen=True)
+class Passes:
+    """Only the leader writes shards. In the others' `staging` lie just their activations."""
 
+    writer: Writer
+    staging: Path
+    data: Calibration
+    team: Team
+    progress: Progress
 
-def _written_rows(draft: Path, rows: list[Row], tokens: int, length: int, progress: Progress) -> list[Row]:
-    """The first pass's result writes them: it takes a quarter of the original's memory, and is far quicker."""
-    if tokens > 0 and not (draft / "rows.json").exists():
-        written = continue_rows(Runner(open_backend(Checkpoint(draft), "cpu")), rows, tokens, length, progress)
-        write_json(draft / "rows.json", {"rows": written})
-    return Files(draft).json("rows.json").get("rows", [])
+    def run(self, recipe: Recipe) -> Outcome:
+        if not recipe.extra_samples:
+            return self._one(self.staging, recipe, self.data.rows)
+        (draft := self.staging / "first").mkdir(exist_ok=True)
+        first = self._one(draft, replace(recipe, fisher=False, rescale=False), self.data.rows)
+        written = self.team.from_leader(self._written_rows(draft, recipe) if self.team.leads else [])
+        second = self._one(self.staging, recipe, self.data.rows + self.data.spare + written)
+        before, after = (own.quality["kl"] if own.quality else math.inf for own in (first, second))
+        log.info(f"Held-out KL: {before:.4f} on {first.tokens:,} tokens, and {after:.4f} on {second.tokens:,}.")
+        if after <= before:
+            return replace(second, resumed_blocks=first.resumed_blocks + second.resumed_blocks)
+        for shard in map(self.writer.shard_name, self.writer.shards if self.team.leads else ()):
+            shutil.copyfile(draft / shard, self.staging / shard)
+        return first
 
+    def _written_rows(self, draft: Path, recipe: Recipe) -> list[Row]:
+        """The first pass's result writes them: it takes a quarter of the original's memory, and is far quicker."""
+        tokens = recipe.extra_samples * recipe.seq_len - sum(map(len, self.data.spare))
+        if tokens > 0 and not (draft / ROWS).exists():
+            self.writer.finish(draft)
+            runner, length = (
+                Runner(open_backend(Checkpoint(draft), "cpu")),
+                min(recipe.seq_len, self.writer.source.context),
+            )
+            rows = continue_rows(runner, self.data.rows + self.data.spare, tokens, length, self.progress)
+            write_json(draft / ROWS, {"rows": rows})
+        return Files(draft).json(ROWS).get("rows", [])
 
-def _one_pass(
-    writer: Writer,
-    folder: Path,
-    scratch: Path,
-    recipe: Recipe,
-    rows: list[Row],
-    held_out: list[Row],
-    progress: Progress,
-) -> Outcome:
-    """Blocks that an earlier run has finished are replayed, to rebuild the streams."""
-    source = writer.source
-    schemes = {name: linear.scheme for name, linear in writer.contents.packed.items()}
-    plan = Plan(schemes, recipe.positive_scales, recipe.iterations, recipe.correction, recipe.rescale)
-    network, resumed = Network(source), 0
-    driver = (AutoRoundDriver if recipe.method == "autoround" else Driver)(network, plan, rows, held_out, scratch)
-    if recipe.fisher:
-        probe = Run(network, Plan(), spread(rows, FISHER_TOKENS), [], scratch / "backward")
-        for name, metric in residual_metrics(probe, progress):
-            driver.run.shelf[name] = metric
-            driver.run.metrics.add(name)
-        del probe
-    for block in range(source.blocks):
-        progress("Quantizing", block, source.blocks)
-        known = writer.written(folder, block)
-        weights = driver.quantize_block(block, known)
-        if known is None:
-            writer.write(folder, block, weights.__getitem__)
-        else:
-            resumed += 1
-    progress("Quantizing", source.blocks, source.blocks)
-    for shard in set(writer.shards) - set(range(source.blocks)):
-        writer.write(folder, shard, source.quantized)
-    return Outcome(sum(map(len, rows)), resumed, driver.run.fallbacks, _quality(driver) if held_out else None)
+    def _one(self, folder: Path, recipe: Recipe, rows: list[Row]) -> Outcome:
+        source = self.writer.source
+        if finished := self.team.from_leader(Files(folder).json(OUTCOME)):
+            return replace(Outcome(**finished), resumed_blocks=source.blocks)
+        outcome = self._through_blocks(self._driver(recipe, rows), folder)
+        if self.team.leads:
+            for shard in set(self.writer.shards) - set(range(source.blocks)):
+                self.writer.write(folder, shard, source.quantized)
+            write_json(folder / OUTCOME, asdict(outcome))
+        return outcome
 
+    def _driver(self, recipe: Recipe, rows: list[Row]) -> Driver:
+        schemes = {name: linear.scheme for name, linear in self.writer.contents.packed.items()}
+        plan = Plan(schemes, recipe.positive_scales, recipe.iterations, recipe.correction, recipe.rescale)
+        network, scratch = Network(self.writer.source), self.staging / SCRATCH
+        kind = AutoRoundDriver if recipe.method == "autoround" else Driver
+        driver = kind(network, plan, rows, self.data.held_out, scratch, self.team)
+        if recipe.fisher:
+            probe = Run(network, Plan(), spread(rows, FISHER_TOKENS), [], scratch / "backward", self.team)
+            for name, metric in residual_metrics(probe, self.progress):
+                driver.run.shelf[name] = metric
+                driver.run.metrics.add(name)
+        return driver
 
-def _quality(driver: Driver) -> dict[str, Any] | None:
-    scores = torch.cat([compare(original, result, tokens) for tokens, original, result in driver.held_out_logits()])
-    kl, agreement = scores[:, :2].mean(0).tolist()
-    return {"kl": kl, "top1_agreement": agreement, "tokens": len(scores)} if math.isfinite(kl) else None
+    def _through_blocks(self, driver: Driver, folder: Path) -> Outcome:
+        """Blocks that an earlier run finished after its last snapshot are replayed, to rebuild the streams."""
+        writer, team, run, blocks = self.writer, self.team, driver.run, self.writer.source.blocks
+        missing = (block for block in range(blocks) if not (folder / writer.shard_name(block)).exists())
+        finished, snapshots = team.from_leader(next(missing, blocks)), Snapshots(run, folder)
+        run.fallbacks += Files(folder).json(FALLBACKS).get("linears", [])
+        for block in range(snapshots.restore(finished), blocks):
+            self.progress("Quantizing", block, blocks)
+            known = team.from_leader(writer.written(folder, block) if team.leads and block < finished else None)
+            weights = driver.quantize_block(block, known)
+            if known is None and team.leads:
+                write_json(folder / FALLBACKS, {"linears": run.fallbacks})
+                writer.write(folder, block, weights.__getitem__)
+            del known, weights
+            snapshots.save_if_due(block + 1)
+        self.progress("Quantizing", blocks, blocks)
+        return Outcome(run.tokens, finished, list(dict.fromkeys(run.fallbacks)), self._quality(driver))
+
+    def _quality(self, driver: Driver) -> dict[str, Any] | None:
+        own = [compare(original, result, tokens) for tokens, original, result in driver.held_out_logits()]
+        if not (scores := [part for theirs in self.team.gather(own) for part in theirs]):
+            return None
+        kl, agreement = torch.cat(scores)[:, :2].mean(0).tolist()
+        return {"kl": kl, "top1_agreement": agreement, "tokens": sum(map(len, scores))} if math.isfinite(kl) else None

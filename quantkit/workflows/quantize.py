@@ -1,11 +1,10 @@
 """Quantize a model, from its files to a finished output."""
 
 import hashlib
-import os
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,18 @@ from quantkit.errors import QuantkitError, require_choice
 from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint, require_finite
 from quantkit.formats.companions import companion_files
-from quantkit.formats.files import Location, local_paths
+from quantkit.formats.files import Files, Location
 from quantkit.formats.output import Output
+from quantkit.formats.source import open_source
 from quantkit.formats.writer import Writer
 from quantkit.machine import physical_cores
 from quantkit.progress import Progress, silent
+from quantkit.team import ALONE, Team
 from quantkit.workflows.dataset import gather
 from quantkit.workflows.export import Exported, deliver, require_gguf_name
-from quantkit.workflows.recipe import DEFAULT, load_recipe
+from quantkit.workflows.forecast import Forecast
+from quantkit.workflows.plan import memory_shortfall, require_room_before_download
+from quantkit.workflows.recipe import DEFAULT, chosen_recipe
 from quantkit.workflows.selection import select
 
 
@@ -40,19 +43,22 @@ def quantize(
     output: Location,
     recipe: Location = DEFAULT,
     *,
-    calibration: Location | Sequence[Location] | None = None,
+    adapter: Location | None = None,
     tp: int = 1,
     device: str = "cpu",
     revision: str | None = None,
+    team: Team = ALONE,
     progress: Progress = silent,
     **overrides: Any,
 ) -> Quantized:
     """Quantize a folder or Hub id into `output`. Keyword arguments that are not None override the recipe's keys."""
     start = time.perf_counter()
     require_choice("device", device, ["cpu"])
-    overrides["calibration"] = [os.fspath(path) for path in local_paths(calibration or ())] or None
-    chosen = load_recipe(recipe).overridden({key: value for key, value in overrides.items() if value is not None})
-    source = Checkpoint(model, revision)
+    chosen = chosen_recipe(recipe, overrides)
+    if team.size > 1 and chosen.method == "autoround":
+        raise QuantkitError("The autoround method runs in one process. Start it without torchrun.")
+    require_room_before_download(model, revision, chosen, tp)
+    source = open_source(model, revision, adapter)
     if source.quantization:
         raise QuantkitError(
             f"{source} is already quantized ({source.quantization.format}), and rounding twice adds error. Pass the "
@@ -65,37 +71,45 @@ def quantize(
     data = gather(source, chosen)
     companion_files(source.files)  # downloads them now, not after hours of work
     settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
-    digest = _weights_digest(source, progress)
-    key = hashlib.sha256(repr([__version__, digest, source.config, settings, contents, data.rows]).encode()).hexdigest()
+    writer, lengths = Writer(source, contents, kind), list(map(len, data.rows))
+    forecast = Forecast(writer, settings, sum(lengths), max(lengths, default=1), team.size)
+    if problems := memory_shortfall(forecast, team.neighbours):
+        raise QuantkitError(problems[0])
+    state = [__version__, _weights_digest(source, progress), source.config, settings, contents, data.rows]
+    key = hashlib.sha256(repr([*state, data.spare, data.held_out]).encode()).hexdigest()
+    if len(set(team.gather(key))) > 1:
+        raise QuantkitError("The processes differ in weights, calibration, recipe or release. Give each the same.")
     # torch is imported from here on, so that any mistake above is reported at once.
     from quantkit.workflows.budget import spend_bits
-    from quantkit.workflows.passes import write_shards
+    from quantkit.workflows.passes import Passes
 
-    # GGUF is converted from finished shards, so that it too can resume.
-    writer = Writer(source, contents, "gptq" if kind == "gguf" else kind)
-    copies = 1 + 2 * (kind == "gguf") + bool(chosen.extra_samples)
-    with target.writing(key, int(writer.size * copies * (chosen.target_bits or 4) / 4)) as folder:
+    with target.writing(key, forecast.disk_bytes) if team.leads else target.helping(key, team.rank) as folder:
         if chosen.target_bits is not None:
-            contents = spend_bits(source, contents, kind, chosen.target_bits, data.rows, folder, progress)
-            writer = Writer(source, contents, writer.kind)
-        outcome = write_shards(writer, folder, chosen, data, progress)
-        provenance = Provenance(
-            base_model=source.files.name,
-            base_on_hub=source.files.public_id is not None,
-            recipe={key: value for key, value in asdict(settings).items() if key not in ("calibration", "description")},
-            calibration_tokens=outcome.tokens,
-            calibration_digests=data.digests,
-            quality=outcome.quality,
-        )
-        names = writer.finish(folder)
-        result = deliver(Checkpoint(folder), names, source.files, target, kind, provenance, start, progress)
+            if team.leads:
+                contents = spend_bits(source, contents, kind, chosen.target_bits, data.rows, folder, progress)
+            writer = Writer(source, contents := team.from_leader(contents), kind)
+        outcome, result = Passes(writer, folder, data, team, progress).run(chosen), None
+        if team.leads:
+            tuned = "" if adapter is None else f" with the adapter {Files(Path(adapter).expanduser()).name}"
+            provenance = Provenance(
+                base_model=source.files.name + tuned,
+                base_on_hub=source.files.public_id is not None and not tuned,
+                recipe={key: own for key, own in asdict(settings).items() if key not in ("calibration", "description")},
+                calibration_tokens=outcome.tokens,
+                calibration_digests=data.digests,
+                quality=outcome.quality,
+            )
+            names = writer.finish(folder)
+            result = deliver(Checkpoint(folder), names, source.files, target, kind, provenance, start, progress)
+        result = team.from_leader(result)
+    assert result is not None
     return Quantized(
         **asdict(result),
         scheme="; ".join(map(str, contents.schemes)),
-        calibration_tokens=provenance.calibration_tokens,
+        calibration_tokens=outcome.tokens,
         resumed_blocks=outcome.resumed_blocks,
         fallbacks=outcome.fallbacks,
-        held_out=provenance.quality,
+        held_out=outcome.quality,
     )
 
 
@@ -103,9 +117,11 @@ def _weights_digest(source: Checkpoint, progress: Progress) -> str:
     """The same pass finds a damaged weight before hours are spent."""
 
     def digest(name: str) -> bytes:
-        tensor = source.tensor(name)
-        require_finite(f"{name} in {source}", tensor)
-        return hashlib.sha256(tensor.reshape(-1).view(np.uint8).data).digest()
+        total = hashlib.sha256()
+        for part in source.stored(name).parts():
+            require_finite(f"{name} in {source}", part)
+            total.update(part.view(np.uint8).data)
+        return total.digest()
 
     names = sorted(source.plain)
     total = hashlib.sha256(repr(names).encode())

@@ -12,7 +12,7 @@ import yaml
 from quantkit import bundle
 from quantkit.calibration.records import reading
 from quantkit.errors import QuantkitError, require_at_least, require_choice
-from quantkit.formats.files import Location
+from quantkit.formats.files import Location, local_paths
 from quantkit.formats.writer import FORMATS
 from quantkit.weights import PER_CHANNEL, Scheme
 
@@ -96,6 +96,13 @@ def _require_kind(key: str, value: Any, annotation: Any) -> None:
 
 def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundle.RECIPES.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def chosen_recipe(location: Location, overrides: dict[str, Any]) -> Recipe:
+    """A recipe with those of `overrides` that are not None."""
+    files = [os.fspath(path) for path in local_paths(overrides.get("calibration") or ())]
+    changes = overrides | {"calibration": files or None}
+    return load_recipe(location).overridden({key: value for key, value in changes.items() if value is not None})
 
 
 def load_recipe(location: Location) -> Recipe:

@@ -1,0 +1,50 @@
+"""Both streams as they stood after some block, so that a resumed run need not replay the blocks before it."""
+
+import shutil
+import time
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from quantkit.formats.tensors import flush
+from quantkit.pipeline.run import Run
+
+LEAST_SECONDS = 60.0  # between two
+MOST_SHARE = 0.02  # of the run's time
+STREAMS = ("exact", "noisy")
+
+
+class Snapshots:
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder = run, folder / f"streams-{run.team.rank}-of-{run.team.size}"
+        self.due = time.monotonic() + LEAST_SECONDS
+
+    def restore(self, finished: int) -> int:
+        """Load the latest that every process has, of up to `finished` blocks. Returns the block to go on with."""
+        own = {int(path.name) for path in self.folder.glob("*") if path.name.isdigit() and int(path.name) <= finished}
+        blocks = max(set.intersection(*self.run.team.gather(own)), default=0)
+        for chunk in self.run.chunks if blocks else ():
+            for stream, tensor in load_file(self.folder / str(blocks) / str(chunk.number)).items():
+                chunk[stream] = tensor.clone()
+        return blocks
+
+    def save_if_due(self, blocks: int) -> None:
+        if not self.run.team.from_leader((start := time.monotonic()) >= self.due):
+            return
+        (partial := self.folder / "partial").mkdir(parents=True, exist_ok=True)
+        for chunk in self.run.chunks:
+            save_file({stream: chunk[stream] for stream in STREAMS}, partial / str(chunk.number))
+            flush(partial / str(chunk.number))
+        self._remove(self.folder / str(blocks))
+        partial.rename(self.folder / str(blocks))
+        self.run.team.gather(None)  # everyone has the new one before anyone drops an old one
+        for path in list(self.folder.glob("*")):
+            if path.name.isdigit() and int(path.name) != blocks:
+                self._remove(path)
+        self.due = time.monotonic() + max(LEAST_SECONDS, (time.monotonic() - start) / MOST_SHARE)
+
+    def _remove(self, path: Path) -> None:
+        """Renamed first, so that a kill leaves no half of one."""
+        shutil.rmtree(old := self.folder / "old", ignore_errors=True)
+        if path.exists():
+            shutil.rmtree(path.rename(old))

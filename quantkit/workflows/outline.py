@@ -1,0 +1,69 @@
+"""A model's config and the shapes of its tensors, without its weights."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.architectures.families import HEAD, family_of
+from quantkit.architectures.presets import find_preset
+from quantkit.errors import QuantkitError
+from quantkit.formats.checkpoint import FLOATS, Checkpoint
+from quantkit.formats.files import Files, Location, NoFiles, locate
+from quantkit.formats.settings import CONFIG_KEYS
+from quantkit.formats.tensors import StoredTensor, read_tensors
+from quantkit.weights import BFLOAT16, FLOAT8
+
+DTYPES = {"bfloat16": BFLOAT16, "float16": np.dtype(np.float16)}
+
+
+@dataclass(frozen=True)
+class Outline:
+    files: Files
+    config: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def download(self) -> int:
+        return sum(own.nbytes for own in self.tensors.values() if self.files.hub_id and not own.path.is_file())
+
+    def as_source(self) -> Checkpoint | None:
+        """What `quantize` would read, or None if it has integer weights already. Its tensors cannot be read."""
+        kept = {name: own for name, own in self.tensors.items() if name.endswith((".weight", ".bias"))}
+        tensors = {name: replace(own, dtype=BFLOAT16) if own.dtype == FLOAT8 else own for name, own in kept.items()}
+        packed = any(name.endswith((".qweight", ".weight_packed")) for name in self.tensors)
+        if packed or any(own.dtype not in FLOATS for name, own in tensors.items() if name.endswith(".weight")):
+            return None
+        family = family_of(self.config)
+        if family.setting(self.config, "tie_word_embeddings") and f"{family.embedding}.weight" in tensors:
+            tensors.pop(f"{HEAD}.weight", None)
+        return Checkpoint.of(self.files, self.config, tensors)
+
+
+def outline(model: Location, revision: str | None = None, presets: bool = True) -> Outline:
+    preset = find_preset(model) if presets and not revision and not Path(model).exists() else None
+    if preset and preset.config:
+        return Outline(NoFiles(preset.hub_id), preset.config, implied_tensors(preset.config))
+    files = locate(model, revision)
+    config = files.json("config.json")
+    if files.hub_id or any(name.endswith((".safetensors", ".bin")) for name in files.names()):
+        return Outline(files, config, read_tensors(files, download=False))
+    if any(config.get(key) for key in CONFIG_KEYS):
+        raise QuantkitError(f"{files} has no weights, and a quantized model's config does not give its size.")
+    return Outline(files, config, implied_tensors(config))
+
+
+def implied_tensors(config: dict[str, Any]) -> dict[str, StoredTensor]:
+    """The tensors that transformers would save."""
+    from quantkit.backends.network import empty_model
+
+    family, dtype = family_of(config), DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
+    shapes = {name: tuple(own.shape) for name, own in empty_model(config, "config.json").state_dict().items()}
+    if family.setting(config, "tie_word_embeddings"):
+        del shapes[f"{HEAD}.weight"]
+    return {name: StoredTensor(Path(), 0, dtype or np.dtype(np.float32), shape) for name, shape in shapes.items()}

@@ -1,0 +1,180 @@
+"""Before any download: what a model takes to quantize, to run here and to serve on GPUs."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.architectures.attention import AttentionShape
+from quantkit.backends.footprint import RUNNING_BYTES, decoded_bytes
+from quantkit.errors import QuantkitError, gigabytes, require_at_least, require_choice
+from quantkit.formats.checkpoint import Checkpoint
+from quantkit.formats.files import Location
+from quantkit.formats.writer import Writer
+from quantkit.machine import available_memory, physical_cores
+from quantkit.workflows.dataset import gather
+from quantkit.workflows.forecast import Forecast
+from quantkit.workflows.outline import Outline, outline
+from quantkit.workflows.recipe import DEFAULT, Recipe, chosen_recipe, load_recipe
+from quantkit.workflows.selection import select
+
+# GiB that each offers to a program.
+GPUS = {
+    "B200": 178,
+    "H200": 140,
+    "H100": 79.6,
+    "A100": 80,
+    "A100-40": 40,
+    "L40S": 45,
+    "RTX-5090": 31.8,
+    "RTX-4090": 24,
+    "L4": 22.5,
+    "A10G": 22.5,
+}
+USABLE, ENGINE_BYTES = 0.9, 2 * 2**30  # vLLM's default share, and its activations and graphs
+USUAL_CONTEXT = 8192
+LONG_SECONDS = 24 * 3600
+QUICKER = "int4-fast"
+
+
+@dataclass(frozen=True)
+class Planned:
+    checkpoint_bytes: int
+    download_bytes: int
+    context: int
+    kv_bytes: int
+    generate_ram_bytes: int
+    decode_tokens_per_s: float  # the most that this machine's memory allows one sequence, without speculation
+    gpus: dict[str, int | None]  # how many of each serve it
+    # These are 0 for a checkpoint that is quantized already.
+    quantize_ram_bytes: int = 0
+    quantize_vram_bytes: int = 0
+    quantize_disk_bytes: int = 0
+    quantize_seconds: float = 0.0
+    scheme: str | None = None
+    remarks: tuple[str, ...] = ()
+
+
+def plan(
+    model: Location,
+    recipe: Location = DEFAULT,
+    *,
+    context: int | None = None,
+    batch_size: int = 1,
+    kv_bits: int = 16,
+    gpu: str | None = None,
+    tp: int = 1,
+    revision: str | None = None,
+    **overrides: Any,
+) -> Planned:
+    """Reads only a config and tensor headers. Keyword arguments that are not None override the recipe's keys."""
+    require_at_least("--context", context, 1)
+    require_at_least("--batch-size", batch_size, 1)
+    require_choice("--kv-bits", kv_bits, (16, 8))
+    names = list(GPUS) if gpu is None else [_gpu_name(gpu)]
+    chosen, found = chosen_recipe(recipe, overrides), outline(model, revision)
+    attention, source = AttentionShape.read(found.config), found.as_source()
+    forecast = _forecast(source, chosen, tp) if source else None
+    size, context = (
+        forecast.checkpoint_bytes if forecast else found.size,
+        context or min(USUAL_CONTEXT, attention.context),
+    )
+    kv = batch_size * attention.cache_bytes(context, kv_bits)
+    bits = chosen.bits if source else (found.config.get("quantization_config") or {}).get("bits", 4)
+    read = decoded_bytes(found.config, source.tensors if source else found.tensors, size, narrow=bits <= 4)
+
+    from quantkit.kernels.bandwidth import memory_bandwidth
+
+    result = Planned(
+        checkpoint_bytes=size,
+        download_bytes=found.download,
+        context=context,
+        kv_bytes=kv,
+        generate_ram_bytes=int(RUNNING_BYTES + read + kv * (1 + 32 / kv_bits / attention.head_dim)),
+        decode_tokens_per_s=memory_bandwidth(physical_cores()) / read,
+        gpus={name: _gpu_count(GPUS[name], size, kv, attention) for name in names},
+    )
+    result = _with_quantizing(result, forecast, tp) if forecast else result
+    remarks = [*result.remarks, *shortfalls(found, forecast)]
+    if result.generate_ram_bytes > (free := available_memory()):
+        remarks.append(f"Generating at this context does not fit in the {gigabytes(free)} that are free here.")
+    if context > attention.context:
+        remarks.append(f"This model's config allows only {attention.context:,} tokens of context.")
+    return replace(result, remarks=tuple(remarks))
+
+
+def _gpu_name(given: str) -> str:
+    spelt = given.upper().replace(" ", "-").removesuffix("GB").removesuffix("-80")
+    name = next((name for name in GPUS if spelt in (name, name.removeprefix("RTX-"), name.replace("-", ""))), spelt)
+    require_choice("GPU", name, GPUS)
+    return name
+
+
+def _forecast(source: Checkpoint, recipe: Recipe, tp: int) -> Forecast:
+    kind, contents = select(source, recipe, tp)
+    tokens, length = recipe.samples * recipe.seq_len * (recipe.method != "rtn"), recipe.seq_len
+    if tokens and recipe.calibration:
+        lengths = list(map(len, gather(source, replace(recipe, held_out_tokens=0, extra_samples=0)).rows))
+        tokens, length = sum(lengths), max(lengths)
+    return Forecast(Writer(source, contents, kind), recipe, tokens, length)
+
+
+def _with_quantizing(result: Planned, forecast: Forecast, tp: int) -> Planned:
+    from quantkit.pipeline.rates import measure_rates
+
+    rates, remarks = measure_rates(), []
+    seconds = forecast.seconds(rates)
+    if seconds > LONG_SECONDS:
+        quick = replace(forecast.recipe, method="gptq", extra_samples=0, fisher=False, calibration=[])
+        quick = replace(quick, samples=load_recipe(QUICKER).samples, seq_len=load_recipe(QUICKER).seq_len)
+        if (sooner := _forecast(forecast.source, quick, tp).seconds(rates)) < seconds / 1.5:
+            remarks.append(f"That is long. --recipe {QUICKER} takes about {sooner / 3600:.0f} hours here.")
+    return replace(
+        result,
+        quantize_ram_bytes=forecast.ram_bytes,
+        quantize_vram_bytes=forecast.working_bytes,
+        quantize_disk_bytes=forecast.disk_bytes,
+        quantize_seconds=seconds,
+        scheme=str(forecast.writer.contents.schemes[0]),
+        remarks=tuple(remarks),
+    )
+
+
+def _gpu_count(gibibytes: float, weights: int, kv: int, attention: AttentionShape) -> int | None:
+    """The fewest that share the heads and hold it all. Ranks beyond the KV heads repeat the cache."""
+    for count in (1, 2, 4, 8, 16, 32):
+        each = weights / count + kv / min(count, attention.kv_heads) + ENGINE_BYTES
+        if attention.splits_over(count) and each <= USABLE * gibibytes * 2**30:
+            return count
+    return None
+
+
+def memory_shortfall(forecast: Forecast, neighbours: int = 1) -> list[str]:
+    if (needed := forecast.needed_ram_bytes * neighbours) <= (free := available_memory()):
+        return []
+    lighter = "" if forecast.recipe.method == "rtn" else ", or choose a lighter recipe: `quantkit plan` compares them"
+    return [f"Quantizing needs {gigabytes(needed)} of memory, and {gigabytes(free)} are free. Free some{lighter}."]
+
+
+def shortfalls(found: Outline, forecast: Forecast | None) -> list[str]:
+    problems = memory_shortfall(forecast) if forecast else []
+    if found.download:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        folder = next(own for own in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).absolute().parents) if own.exists())
+        if found.download > (free := shutil.disk_usage(folder).free):
+            problems.append(
+                f"The download takes {gigabytes(found.download)}, and the Hub's cache has {gigabytes(free)} free. "
+                "Set HF_HOME to a folder on a larger disk."
+            )
+    return problems
+
+
+def require_room_before_download(model: Location, revision: str | None, recipe: Recipe, tp: int) -> None:
+    if Path(model).expanduser().exists():
+        return
+    found = outline(model, revision, presets=False)
+    if found.download:
+        source = found.as_source()
+        if problems := shortfalls(found, _forecast(source, replace(recipe, calibration=[]), tp) if source else None):
+            raise QuantkitError(problems[0])
