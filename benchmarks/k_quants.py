@@ -40,7 +40,7 @@ def _expand(source, path, out):
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, source.blocks)
     tensors, size, count = {name: source.tensor(name) for name in source.plain}, 0, 0
-    for name in source.block_linears():
+    for name in source.anatomy.linears:
         tensor = stored[f"{names.get_name(name)}.weight"]
         matrix = gguf.dequantize(tensor.data, tensor.tensor_type)
         if heads := {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}.get(name.rpartition(".")[2]):

@@ -46,8 +46,13 @@ def main():
     parser.add_argument("--rows", type=int, default=8, help="of 512 tokens")
     args = parser.parse_args()
     config, (model, out, rows) = PRESETS[args.preset].config, (args.folder / own for own in ("model", "out", "r.jsonl"))
-    write_model(config | {"num_hidden_layers": args.blocks}, model)
-    tokens = np.random.default_rng(0).integers(config["vocab_size"], size=(args.rows, 512)).tolist()
+    depth = {"num_hidden_layers": args.blocks}
+    write_model(config | ({"text_config": config["text_config"] | depth} if "text_config" in config else depth), model)
+    tokens = (
+        np.random.default_rng(0)
+        .integers(config.get("text_config", config)["vocab_size"], size=(args.rows, 512))
+        .tolist()
+    )
     rows.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in tokens), encoding="ascii")
     planned, start = quantkit.plan(model, calibration=rows, held_out_tokens=0, context=64), time.perf_counter()
     peak = int(output_of(sys.executable, "-c", QUANTIZE, model, out, rows))
@@ -64,7 +69,7 @@ def main():
         f"Peak GB in decoding: {timed['peak_memory_bytes'] / 1e9:.2f}, planned {planned.generate_ram_bytes / 1e9:.2f}"
     )
     print(f"Implied for the whole model: {share * whole.decode_tokens_per_s:.2f} tokens/s, and hours to quantize:")
-    for recipe in ("int8", "int4-fast", "int4", "int4-best", "int4-autoround"):
+    for recipe in ["int8", "int4-fast", "int4", "int4-best"] + ["int4-autoround"] * ("text_config" not in config):
         own = quantkit.plan(args.preset, recipe)
         print(f"  {recipe}: {own.quantize_seconds / 3600:.1f}, in {own.quantize_ram_bytes / 1e9:.0f} GB")
 

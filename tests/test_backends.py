@@ -9,7 +9,6 @@ from quantkit.inference.runner import Context, Runner, Work
 from tests.tiny import (
     edit_json,
     expanded,
-    make_model,
     our_logits,
     random_tokens,
     relative_error,
@@ -18,47 +17,7 @@ from tests.tiny import (
     transformers_logits,
 )
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
-# A name, the family, what to change in its config, and whether the fused step runs it.
-MODELS = [
-    ("llama", "llama", {}, True),
-    ("biases and a tied head", "llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, True),
-    ("llama3 rope", "llama", {"rope_parameters": LLAMA3}, True),
-    ("linear rope", "llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}, True),
-    ("odd sizes", "llama", {"hidden_size": 96, "head_dim": 24, "intermediate_size": 160, "vocab_size": 323}, True),
-    ("one kv head", "llama", {"num_attention_heads": 32, "num_key_value_heads": 1, "head_dim": 8}, True),
-    ("yarn", "llama", {"rope_parameters": YARN}, False),
-    ("mistral", "mistral", {"sliding_window": 70}, True),
-    ("qwen2", "qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}, True),
-    ("qwen3", "qwen3", {"head_dim": 128}, True),
-    ("gpt2", "gpt2", {}, False),
-]
 TOKENS = random_tokens(600)
-
-
-@pytest.mark.parametrize(("family", "changes", "fused"), [pytest.param(*own[1:], id=own[0]) for own in MODELS])
-def test_each_family_matches_transformers_before_and_after_quantizing(family, changes, fused, rows, tmp_path):
-    model, out = make_model(tmp_path / "model", family, **changes), tmp_path / "out"
-    expected = transformers_logits(model, TOKENS)
-    assert ("fused" in open_backend(Checkpoint(model), "cpu").kernel) == fused
-    assert relative_error(our_logits(model, TOKENS, "reference"), expected) < 1e-4
-    assert relative_error(our_logits(model, TOKENS, "cpu"), expected) < 1e-3
-
-    quantkit.quantize(model, out, calibration=rows, held_out_tokens=0)
-    rounded = transformers_logits(model, TOKENS, expanded(out))
-    assert relative_error(our_logits(out, TOKENS, "reference"), rounded) < 1e-4
-    assert relative_error(our_logits(out, TOKENS, "cpu"), rounded) < 0.025  # int8 inputs, on a narrow model
-
-    quantkit.quantize(model, out, method="rtn", held_out_tokens=0)
-    assert relative_error(rounded, expected) < relative_error(our_logits(out, TOKENS, "reference"), expected)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -72,11 +72,11 @@ def test_a_resumed_run_replays_only_the_blocks_after_its_snapshot(tiny, rows, in
     monkeypatch.setattr(snapshots, "LEAST_SECONDS", 0)
     blocks, quantize_block = [], driver.Driver.quantize_block
 
-    def watch(self, block, known):
+    def watch(self, block, results):
         blocks.append(block)
         if blocks == [0, 1]:
             raise Killed
-        return quantize_block(self, block, known)
+        return quantize_block(self, block, results)
 
     monkeypatch.setattr(driver.Driver, "quantize_block", watch)
     with pytest.raises(Killed):

@@ -45,7 +45,8 @@ def test_the_default_is_symmetric_int4_gptq_with_ordered_groups(tiny, rows, tmp_
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_correction_lowers_the_kl_in_either_compute_dtype(rows, tmp_path, monkeypatch, dtype):
+def test_the_correction_lowers_the_kl_in_either_compute_dtype(tmp_path, monkeypatch, dtype):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"input_ids": random_tokens(128, seed)} for seed in range(1, 65)])
     monkeypatch.setattr(run, "compute_dtype", lambda: dtype)
     model = make_model(tmp_path / "model", num_hidden_layers=8, initializer_range=0.02)
     for name, correction in (("corrected", 0.5), ("plain", 0)):

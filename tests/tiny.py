@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from quantkit.backends import open_backend
 from quantkit.formats.checkpoint import Checkpoint
@@ -30,6 +30,17 @@ SIZES = {
 }
 GPT2_SIZES = {"n_embd": 128, "n_layer": 2, "n_head": 4}
 
+_VISION = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_PROJECTOR = {"intermediate_size": 128, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+TOWERS = {
+    "llama4": {"vision_config": _VISION | _PROJECTOR},
+    "gemma3": {"vision_config": _VISION | {"intermediate_size": 64}, "mm_tokens_per_image": 4},
+}
+
+
+def loader(config):
+    return AutoModelForImageTextToText if config.model_type in TOWERS else AutoModelForCausalLM
+
 
 @cache
 def tokenizer_json():
@@ -46,9 +57,14 @@ def tokenizer_json():
 
 def make_model(folder, family="llama", dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
+    special = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
     settings = (GPT2_SIZES if family == "gpt2" else SIZES) | {"vocab_size": VOCABULARY, "initializer_range": 0.06}
-    config = AutoConfig.for_model(family, bos_token_id=BOS, eos_token_id=EOS, **settings | changes)
-    model = AutoModelForCausalLM.from_config(config)
+    settings |= special | changes
+    if family in TOWERS:
+        config = AutoConfig.for_model(family, text_config=settings, **TOWERS[family])
+    else:
+        config = AutoConfig.for_model(family, **settings)
+    model = loader(config).from_config(config)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide their omission
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -97,11 +113,11 @@ def expanded(folder):
 
 @torch.no_grad()
 def transformers_logits(original, tokens, weights=None):
-    model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    model = loader(AutoConfig.from_pretrained(original)).from_pretrained(original, dtype=torch.float32)
     for name, matrix in (weights or {}).items():
         transposed = model.config.model_type == "gpt2"
         model.get_submodule(name).weight.data = torch.tensor(matrix.T if transposed else matrix)
-    return model(torch.tensor([tokens])).logits[0].numpy()
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def our_logits(folder, tokens, backend="cpu", **options):

@@ -1,4 +1,4 @@
-"""The hyperparameters of a Llama-shaped model, read without importing transformers."""
+"""The hyperparameters of a model of attention and feed-forward blocks, read without importing transformers."""
 
 import math
 from collections.abc import Mapping
@@ -7,96 +7,135 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import ATTENTION, GATED_MLP, family_of
-from quantkit.errors import QuantkitError
+from quantkit.architectures.anatomy import Anatomy
+from quantkit.architectures.attention import AttentionShape
+from quantkit.architectures.blocks import Branch, Part
 
-ROPE_TYPES = ("default", "linear", "llama3")
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-
-
-def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge the spelling of transformers 4 (`rope_theta`, `rope_scaling`) with that of 5 (`rope_parameters`)."""
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    # A `rope_scaling` added by hand beside `rope_parameters` must not lose the theta there.
-    theta = (config.get("rope_parameters") or {}).get("rope_theta") or family_of(config).setting(config, "rope_theta")
-    rope.setdefault("rope_theta", theta)
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    return rope
+ROPE_TYPES = ("default", "linear", "llama3", "longrope")
+GELUS = ("gelu_pytorch_tanh", "gelu_new")
 
 
-def why_not_llama_shaped(config: Mapping[str, Any]) -> str | None:
-    family = family_of(config)
-    if family.branches != (ATTENTION, GATED_MLP):
-        return f"{config['model_type']} is not Llama-shaped"
-    if (activation := family.setting(config, "hidden_act")) != "silu":
+def _activation(model: Anatomy) -> str:
+    # The first Gemma's configs say gelu and mean its approximation.
+    return GELUS[0] if (model.kind, model["hidden_act"]) == ("gemma", "gelu") else model["hidden_act"]
+
+
+def why_not_llama_shaped(model: Anatomy) -> str | None:
+    if model.is_recurrent or model.kind == "jamba":
+        return "it has recurrent layers"
+    if (activation := _activation(model)) not in (*GELUS, *["silu"] * model.family.gated):
         return f"the activation is {activation}"
-    if (kind := rope_parameters(config)["rope_type"]) not in ROPE_TYPES:
-        return f"the RoPE type is {kind}"
+    if odd := {model.rope(sliding)["rope_type"] for sliding in (False, True)} - set(ROPE_TYPES):
+        return f"the RoPE type is {odd.pop()}"
     return None
 
 
 @dataclass(frozen=True)
-class LlamaShape:
-    vocabulary: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    epsilon: float
-    rope: Mapping[str, Any]
-    windows: tuple[int | None, ...]  # per block, how many tokens a sliding attention sees
-
-    @classmethod
-    def read(cls, config: Mapping[str, Any]) -> "LlamaShape":
-        family = family_of(config)
-        for key in SIZES:
-            if not isinstance(config.get(key), int) or config[key] < 1:
-                raise QuantkitError(f"config.json needs a positive whole number for {key}.")
-        vocabulary, hidden, intermediate, blocks, heads = (config[key] for key in SIZES)
-        kv_heads = family.setting(config, "num_key_value_heads") or heads
-        if heads % kv_heads:
-            raise QuantkitError(f"config.json's {heads} attention heads cannot share {kv_heads} key-value heads.")
-        window = family.setting(config, "sliding_window") if "sliding_window" in family.defaults else None
-        slides = [True] * blocks
-        if "use_sliding_window" in family.defaults:
-            window = window if family.setting(config, "use_sliding_window") else None
-            slides = [block >= family.setting(config, "max_window_layers") for block in range(blocks)]
-            if kinds := config.get("layer_types"):
-                slides = [kind == "sliding_attention" for kind in kinds]
-        return cls(
-            vocabulary,
-            hidden,
-            intermediate,
-            heads,
-            kv_heads,
-            head_dim=family.setting(config, "head_dim") or hidden // heads,
-            epsilon=family.setting(config, "rms_norm_eps"),
-            rope=rope_parameters(config),
-            windows=tuple(window if sliding else None for sliding in slides[:blocks]),
-        )
-
-    def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """Rows and columns of a block's linears, by their names within the block."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {
-            "self_attn.q_proj": (queries, self.hidden),
-            "self_attn.k_proj": (keys, self.hidden),
-            "self_attn.v_proj": (keys, self.hidden),
-            "self_attn.o_proj": (self.hidden, queries),
-            "mlp.gate_proj": (self.intermediate, self.hidden),
-            "mlp.up_proj": (self.intermediate, self.hidden),
-            "mlp.down_proj": (self.hidden, self.intermediate),
-        }
+class Rope:
+    settings: Mapping[str, Any]
+    dimensions: int
+    longest: int
 
     def plain_frequencies(self) -> np.ndarray:
-        return float(self.rope["rope_theta"]) ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+        return float(self.settings["rope_theta"]) ** -(np.arange(0, self.dimensions, 2) / self.dimensions)
 
     def frequency_divisors(self) -> np.ndarray:
         """By how much RoPE scaling slows each frequency down."""
-        rope, frequencies = self.rope, self.plain_frequencies()
+        rope, frequencies = self.settings, self.plain_frequencies()
+        if rope["rope_type"] == "longrope":
+            return np.array(rope["short_factor"])
         if rope["rope_type"] != "llama3":
             return np.full_like(frequencies, rope["factor"] if rope["rope_type"] == "linear" else 1)
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
+        ramp = max(rope["high_freq_factor"] - rope["low_freq_factor"], 1e-9)  # Llama 4 Scout has none
+        kept = np.clip((turns - rope["low_freq_factor"]) / ramp, 0, 1)
         return 1 / (kept + (1 - kept) / rope["factor"])
+
+    @property
+    def magnitude(self) -> float:
+        rope = self.settings
+        if rope["rope_type"] != "longrope":
+            return 1.0
+        original = rope["original_max_position_embeddings"]
+        factor = max(rope.get("factor") or self.longest / original, 1)
+        return rope.get("attention_factor") or math.sqrt(1 + math.log(factor) / math.log(original))
+
+
+class LlamaShape:
+    def __init__(self, model: Anatomy) -> None:
+        self.model, attention = model, AttentionShape.read(model)
+        self.heads, self.kv_heads, self.head_dim = attention.heads, attention.kv_heads, attention.head_dim
+        self.vocabulary, self.hidden = model.size("vocab_size"), model.size("hidden_size")
+        self.epsilon, self.gelu = model["rms_norm_eps"], _activation(model) in GELUS
+        self.residual_scale = model.declared("residual_multiplier") or 1.0
+        self.embedding_scale = model.declared("embedding_multiplier") or 1.0
+        self.embedding_scale *= math.sqrt(self.hidden) if model.family.scales_embedding else 1
+        self.softcap = model.declared("attn_logit_softcapping") or 0.0
+
+    @property
+    def intermediate(self) -> int:
+        return (
+            4 * self.hidden
+            if self.model.kind == "gpt2" and not self.model["intermediate_size"]
+            else self.model.size("intermediate_size")
+        )
+
+    def attention_scale(self, block: int) -> float:
+        model = self.model
+        scale = (
+            model.declared("attention_multiplier") or (model.declared("query_pre_attn_scalar") or self.head_dim) ** -0.5
+        )
+        scale = 1.0 if model.declared("scale_attn_weights") is False else scale
+        return scale / (block + 1 if model.declared("scale_attn_by_inverse_layer_idx") else 1)
+
+    def window(self, block: int) -> int | None:
+        """How many tokens a sliding attention sees."""
+        window = self.model.declared("sliding_window")
+        return window if window and self.model.family.slides(self.model, block) else None
+
+    def rope(self, block: int) -> Rope | None:
+        model = self.model
+        if interval := model.declared("no_rope_layer_interval"):
+            if not model.listed("no_rope_layers", block, (block + 1) % interval):
+                return None
+        elif model.family.positions or (
+            model.kind == "granitemoehybrid" and model["position_embedding_type"] != "rope"
+        ):
+            return None
+        settings = model.rope(sliding=self.window(block) is not None)
+        share = model.declared("partial_rotary_factor") and settings.get(
+            "partial_rotary_factor", model["partial_rotary_factor"]
+        )
+        return Rope(settings, int(self.head_dim * (share or 1)), model.size("max_position_embeddings"))
+
+    def chunk(self, block: int) -> int | None:
+        """Attention stays within spans of this many tokens."""
+        usual = "chunked_attention" if self.rope(block) else "full_attention"
+        chunk = self.model.declared("attention_chunk_size")
+        return chunk if chunk and self.model.listed("layer_types", block, usual) == "chunked_attention" else None
+
+    def width(self, branch: Branch, part: Part) -> int:
+        """Of what a feed-forward part's output linear reads."""
+        model = self.model
+        if branch.routed and part != branch.dense:
+            return branch.routed.width
+        if model.kind == "granitemoehybrid":
+            return model["shared_intermediate_size"] or 1024
+        return (not branch.routed and model.declared("intermediate_size_mlp")) or self.intermediate
+
+    def linear_shapes(self) -> dict[str, tuple[int, int]]:
+        """Rows and columns of each of the blocks' linears."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes = {}
+        for branch in self.model.branches:
+            for part in branch.parts:
+                if part.kind == "attention":
+                    heights = [queries, keys, keys]
+                else:
+                    heights = [self.width(branch, part)] * (1 + self.model.family.gated)
+                shapes[part.output_linear] = self.hidden, heights[0]
+                heights = heights if len(part.inputs) > 1 else [sum(heights)]
+                shapes |= {name: (rows, self.hidden) for name, rows in zip(part.input_linears, heights, strict=True)}
+            if branch.routed:
+                shapes[branch.routed.router_linear] = branch.routed.count, self.hidden
+        return shapes

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,16 @@ from torch import Tensor, nn
 from quantkit.weights import BFLOAT16, FLOAT8_MAX, QuantizedWeight, Scheme, Weight
 
 SLICE_WEIGHTS = 2**22
+MASKED_QUERIES = 512  # at a time, so that a mask grows only linearly with the text
 
-Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
-"""(module, queries, keys, values, scale, window) to the result. Tensors are [heads, tokens, head_dim]."""
+
+class Reach(NamedTuple):
+    """How a layer attends."""
+
+    scale: float | None = None
+    window: int | None = None  # tokens that a query sees
+    chunk: int | None = None  # queries see only their own span of this many tokens
+    softcap: float | None = None
 
 
 @contextmanager
@@ -95,18 +102,33 @@ def on_tensors(linear: Callable[[np.ndarray], np.ndarray]) -> Function:
     return Function(lambda x: torch.from_numpy(linear(x.flatten(0, -2).float().numpy())).unflatten(0, x.shape[:-1]))
 
 
-def mapped_embedding(table: np.ndarray) -> nn.Module:
+def mapped_embedding(table: np.ndarray, scale: float) -> nn.Module:
     """Reads only the rows that it is asked for."""
-    return Function(lambda ids: as_tensor(table[ids.numpy()]))
+    return Function(lambda ids: as_tensor(table[ids.numpy()]) * scale)
 
 
-def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None) -> Tensor:
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, reach: Reach) -> Tensor:
     """Attention within one sequence, whose last tokens are the queries."""
     new, seen = queries.shape[1], keys.shape[1]
-    mask = None
-    if 1 < new < seen or (window or seen) < seen:
-        age = torch.arange(seen - new, seen)[:, None] - torch.arange(seen)
-        mask = (age >= 0) & (age < (window or seen))
     q, k, v = (tensor[None].to(values.dtype) for tensor in (queries, keys, values))
-    causal = mask is None and new > 1
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=True)[0]
+    window, chunk = reach.window or seen, reach.chunk or seen
+    if new in (1, seen) and min(window, chunk) >= seen and not reach.softcap:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=new > 1, scale=reach.scale, enable_gqa=True)[0]
+    results = []
+    for own, places in zip(
+        q.split(MASKED_QUERIES, 2), torch.arange(seen - new, seen).split(MASKED_QUERIES), strict=True
+    ):
+        first = torch.maximum(places + 1 - window, places - places % chunk)
+        visible = torch.arange(int(first[0]), int(places[-1]) + 1)
+        mask = (visible >= first[:, None]) & (visible <= places[:, None])
+        near = [tensor[:, :, visible[0] : visible[-1] + 1] for tensor in (k, v)]
+        if reach.softcap:
+            near = [tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in near]
+            scores = (own @ near[0].mT).float() * (reach.scale or q.shape[-1] ** -0.5)
+            scores = (reach.softcap * (scores / reach.softcap).tanh()).masked_fill(~mask, -math.inf)
+            results.append(scores.softmax(-1).to(v.dtype) @ near[1])
+        else:
+            results.append(
+                F.scaled_dot_product_attention(own, near[0], near[1], mask, scale=reach.scale, enable_gqa=True)
+            )
+    return torch.cat(results, 2)[0]

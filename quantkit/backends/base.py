@@ -16,6 +16,7 @@ class Backend(Protocol):
     name: str
     kernel: str
     compiled: bool
+    rewinds: bool  # a step may go back to an earlier position, other than the first
     page_bytes: int
     weight_bytes: int  # what decoding one token reads
 

@@ -1,18 +1,21 @@
 """The cpu backend: Numba kernels, in one fused step where the model is Llama-shaped."""
 
-from collections.abc import Iterable
-from concurrent.futures import Executor
+import gc
+import logging
+from collections.abc import Mapping
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD
+from quantkit.architectures.blocks import expert_of
 from quantkit.architectures.llama_shape import why_not_llama_shaped
 from quantkit.backends.base import STEP_ROWS, Backend
-from quantkit.backends.footprint import decoded_bytes
+from quantkit.backends.block_ops import BlockOps
+from quantkit.backends.footprint import Footprint
 from quantkit.backends.fused import FusedBackend
 from quantkit.backends.parallel import share_of, shared
 from quantkit.errors import QuantkitError, gigabytes
 from quantkit.formats.checkpoint import Checkpoint, require_finite
+from quantkit.kernels.emitter import LANES
 from quantkit.kernels.instruction_sets import this_cpu
 from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers
@@ -20,23 +23,50 @@ from quantkit.kernels.strips import Strips, narrowed, to_strips
 from quantkit.machine import available_memory
 from quantkit.team import Team
 
+log = logging.getLogger(__name__)
+
+EXPERT_SHARE = 0.75  # of the memory that the other weights leave. The rest is for the KV cache and the system's.
+
 
 def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, team: Team) -> Backend:
-    builder = LinearBuilder(Workers(threads), STEP_ROWS)
-    names = checkpoint.block_linears()
+    checkpoint.require_complete()
+    gc.collect()  # a backend that was dropped may still hold its weights, and would count against this one
+    builder, model = LinearBuilder(Workers(threads), STEP_ROWS), checkpoint.anatomy
+    reason = why_not_llama_shaped(model) if fuse and team.size == 1 else "as asked"
     # An int8 head adds about 0.0004 to the KL: little beside int4 weights, but as much again beside int8 ones.
     narrow = any(scheme.bits <= 4 for scheme in checkpoint.contents.schemes)
-    _require_room(checkpoint, narrow, team)
-    strips = _load_strips(checkpoint, [HEAD, *names], narrow, team, builder.workers.pool)
-    kernel = _describe(strips[name] for name in names)
-    if (reason := why_not_llama_shaped(checkpoint.config) if fuse and team.size == 1 else "as asked") is None:
-        return FusedBackend(checkpoint, strips, builder, kv_bits, f"{kernel}, fused step")
-    return _in_modules(checkpoint, strips, builder, kv_bits, team, f"{kernel}, in transformers' modules ({reason})")
+    footprint = Footprint.of(
+        model, {name: own.nbytes for name, own in checkpoint.tensors.items()}, checkpoint.tensors, narrow
+    )
+    budget = EXPERT_SHARE * (available_memory() - footprint.dense)
+    paged = reason is None and 0 < footprint.experts > budget
+    _require_room(checkpoint, (footprint.dense if paged else footprint.held) * team.neighbours / team.size)
+
+    def load(name: str) -> Strips:
+        weight = share_of(checkpoint.weight(name), team)
+        if isinstance(weight, np.ndarray):
+            require_finite(f"{name}.weight in {checkpoint}", weight)
+            weight = narrowed(weight) if narrow and name == model.head else weight
+        return to_strips(weight)
+
+    names = [model.head, *model.routers, *(name for name in model.linears if not paged or expert_of(name) is None)]
+    strips = dict(zip(names, builder.workers.pool.map(load, names), strict=True))
+    kernel = _describe(checkpoint)
+    if reason is not None:
+        kernel = f"{kernel}, in transformers' modules ({reason})"
+        return _in_modules(checkpoint, strips, builder, footprint.read // team.size, kv_bits, team, kernel)
+    if paged:
+        log.warning(
+            f"Only {gigabytes(max(budget, 0))} of the experts' {gigabytes(footprint.experts)} fit in memory. The rest "
+            "are read from their files when a token needs them, so the disk sets the pace."
+        )
+    ops = BlockOps(
+        checkpoint, lambda name: strips.get(name) or load(name), builder, kv_bits, budget if paged else np.inf
+    )
+    return FusedBackend(ops, builder, footprint.read, f"{kernel}, fused step{', experts paged' * paged}")
 
 
-def _require_room(checkpoint: Checkpoint, narrow: bool, team: Team) -> None:
-    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    needed = decoded_bytes(checkpoint.config, checkpoint.tensors, size, narrow) * team.neighbours / team.size
+def _require_room(checkpoint: Checkpoint, needed: float) -> None:
     if needed > (free := available_memory()):
         remedy = "" if checkpoint.quantization else "quantize it, "
         raise QuantkitError(
@@ -45,26 +75,26 @@ def _require_room(checkpoint: Checkpoint, narrow: bool, team: Team) -> None:
         )
 
 
-def _load_strips(
-    checkpoint: Checkpoint, names: list[str], narrow: bool, team: Team, pool: Executor
-) -> dict[str, Strips]:
-    def load(name: str) -> Strips:
-        weight = share_of(checkpoint.weight(name), team)
-        if isinstance(weight, np.ndarray):
-            require_finite(f"{name}.weight in {checkpoint}", weight)
-            weight = narrowed(weight) if narrow and name == HEAD else weight
-        return to_strips(weight)
-
-    return dict(zip(names, pool.map(load, names), strict=True))
-
-
-def _describe(strips: Iterable[Strips]) -> str:
-    kinds = sorted({f"int{own.encoding.bits}" if own.encoding.bits else "float" for own in strips})
+def _describe(checkpoint: Checkpoint) -> str:
+    packed = checkpoint.contents.widened().packed
+    schemes = {packed[name].scheme if name in packed else None for name in checkpoint.anatomy.linears}
+    kinds = sorted(
+        {
+            f"int{own.bits}" if own and own.number == "int" and max(own.group_size, 0) % LANES == 0 else "float"
+            for own in schemes
+        }
+    )
     return f"{this_cpu().name} {' and '.join(kinds)}"
 
 
 def _in_modules(
-    checkpoint: Checkpoint, strips: dict[str, Strips], builder: LinearBuilder, kv_bits: int, team: Team, kernel: str
+    checkpoint: Checkpoint,
+    strips: Mapping[str, Strips],
+    builder: LinearBuilder,
+    size: int,
+    kv_bits: int,
+    team: Team,
+    kernel: str,
 ) -> Backend:
     from quantkit.architectures.modules import Function, on_tensors
     from quantkit.backends.modular import ModularBackend
@@ -74,5 +104,4 @@ def _in_modules(
         return on_tensors(Linear(strips[name], bias, builder))
 
     # Between its operations torch's threads would spin on the cores that the kernels need, so it gets one.
-    size = sum(own.data.nbytes for own in strips.values())
     return ModularBackend("cpu", kernel, Network(checkpoint), shared(make_linear, team), size, kv_bits, threads=1)

@@ -2,22 +2,48 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
-from quantkit.architectures.families import HEAD, family_of
+from quantkit.architectures.anatomy import Anatomy
+from quantkit.architectures.blocks import block_of, expert_of
 from quantkit.formats.tensors import StoredTensor
 from quantkit.weights import FLOAT8
 
 RUNNING_BYTES = 300e6  # Python, Numba and the step's buffers
 
 
-def decoded_bytes(config: Mapping[str, Any], tensors: Mapping[str, StoredTensor], size: int, narrow: bool) -> int:
-    """What is held of a checkpoint of `size` bytes, and read for each token. The embedding stays in its file."""
-    family = family_of(config)
-    named = {family.canonical(name): tensor for name, tensor in tensors.items()}
-    embedding, head = (named.get(f"{name}.weight") for name in (family.embedding, HEAD))
-    outer = [own for own in (embedding, head) if own]
-    size += sum(own.nbytes for own in tensors.values() if own.dtype == FLOAT8)  # it is widened
-    if not outer:
-        return size
-    return size - sum(own.nbytes for own in outer) + (math.prod(outer[-1].shape) if narrow else outer[-1].nbytes)
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. The embedding and a vision tower stay in their files."""
+
+    dense: int
+    experts: int
+    chosen_share: float
+
+    @classmethod
+    def of(
+        cls, model: Anatomy, sizes: Mapping[str, int], tensors: Mapping[str, StoredTensor], narrow: bool
+    ) -> "Footprint":
+        """`sizes` are by tensor or by linear. With `narrow`, the head takes a byte a weight."""
+        dense = experts = 0
+        for name, size in sizes.items():
+            size *= 2 if name in tensors and tensors[name].dtype == FLOAT8 else 1  # it is widened
+            if expert_of(name) is not None:
+                experts += size
+            elif block_of(name) is not None and not name.endswith((".g_idx", ".qzeros")):
+                dense += size
+        head = next(
+            (tensors[key] for own in (model.head, model.embedding) if (key := f"{own}.weight") in tensors), None
+        )
+        dense += 0 if head is None else math.prod(head.shape) if narrow else head.nbytes
+        routed = next((branch.routed for branch in model.branches if branch.routed), None)
+        return cls(dense, experts, routed.top_k / routed.count if routed else 0)
+
+    @property
+    def held(self) -> int:
+        return self.dense + self.experts
+
+    @property
+    def read(self) -> int:
+        """For each token."""
+        return int(self.dense + self.experts * self.chosen_share)

@@ -1,13 +1,14 @@
 """A backend made of transformers' own modules, around any kind of linear."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
-from quantkit.architectures.modules import Function, PlainLinear, causal_attention, torch_threads
+from quantkit.architectures.attention import AttentionShape
+from quantkit.architectures.modules import Function, PlainLinear, Reach, causal_attention, torch_threads
 from quantkit.backends.base import PAGE_TOKENS, spans
 from quantkit.backends.network import MakeLinear, Network
 from quantkit.backends.parallel import share_of, shared
@@ -32,12 +33,15 @@ class ModularBackend:
         self.name, self.kernel, self.network, self.kv_bits, self.threads = name, kernel, network, kv_bits, threads
         self.weight_bytes, self.compiled = weight_bytes, False
         network.fill(network.names, make_linear)
-        config = network.model.config
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        self._page_shape = config.num_hidden_layers, 2, kv_heads, PAGE_TOKENS, head_dim
-        self.page_bytes = 4 * int(np.prod(self._page_shape))
+        model, shape = network.anatomy, AttentionShape.read(network.anatomy)
+        attending = [block for block, branches in enumerate(model.blocks) if branches[0].kind == "attention"]
+        self._places, self.rewinds = {block: place for place, block in enumerate(attending)}, not model.is_recurrent
+        self._page_shape = shape.blocks, 2, shape.kv_heads, PAGE_TOKENS, shape.head_dim
+        self.page_bytes = max(1, 4 * int(np.prod(self._page_shape)))
         self._pages: dict[int, Tensor] = {}
+        self._states: dict[int, tuple[int, DynamicCache]] = {}  # by a sequence's first page: its length and state
+        self._rows: list[tuple[slice, int, Sequence[int]]] = []  # of each sequence in a step, with its start and pages
+        self.positions = torch.empty(0)
 
     def compile(self, mode: str) -> None:
         """Have torch.compile fuse what lies between the linears and attention."""
@@ -51,7 +55,7 @@ class ModularBackend:
         for module in self.network.model.modules():
             if isinstance(module, Function):
                 module.function = torch.compiler.disable(module.function)
-        for block in self.network.model.get_submodule(self.network.family.blocks).children():
+        for block in self.network.model.get_submodule(self.network.anatomy.block_list).children():
             block.compile(mode=mode, dynamic=True)
         self.kernel, self.compiled = f"{self.kernel}, torch.compile {mode}", True
 
@@ -64,20 +68,32 @@ class ModularBackend:
         page_tables: Sequence[Sequence[int]],
         logit_rows: np.ndarray,
     ) -> np.ndarray:
-        bounds = spans(sequences)
-
-        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-            fresh, results = self._rounded(torch.stack([k, v])), []
-            for start, stop in bounds:
-                table = page_tables[sequences[start]]
-                keys, values = self._extend(table, module.layer_idx, int(positions[start]), fresh[:, :, start:stop])
-                results.append(causal_attention(q[:, start:stop], keys, values, scale, window))
-            return torch.cat(results, 1)
-
+        self.positions = torch.tensor(positions)
+        self._rows = [(slice(a, b), int(positions[a]), page_tables[sequences[a]]) for a, b in spans(sequences)]
+        for rows, start, table in () if self.rewinds else self._rows:
+            self._advance_state(table, start, rows.stop - rows.start)
         with torch_threads(self.threads):
-            own = torch.compiler.disable(attend) if self.compiled else attend
-            hidden = self.network.hidden(torch.tensor(tokens), torch.tensor(positions), own)
-            return self.network.logits(hidden[logit_rows]).numpy()
+            return self.network.logits(self.network.hidden(torch.tensor(tokens), self)[logit_rows]).numpy()
+
+    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> Tensor:
+        fresh, results = self._rounded(torch.stack([k, v])), []
+        for rows, start, table in self._rows:
+            keys, values = self._extend(table, self._places[block], start, fresh[:, :, rows])
+            results.append(causal_attention(q[:, rows], keys, values, reach))
+        return torch.cat(results, 1)
+
+    def recur(self, mixer: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return torch.cat(
+            [mixer(x[:, rows], self._states[table[0]][1], start > 0) for rows, start, table in self._rows], 1
+        )
+
+    def _advance_state(self, table: Sequence[int], start: int, tokens: int) -> None:
+        length, state = self._states[table[0]] if start else (0, DynamicCache(config=self.network.text.config))
+        if length != start:
+            raise ValueError("a recurrent state cannot go back")
+        for page in table[start // PAGE_TOKENS :]:  # a sequence that began on a page that is reused has ended
+            self._states.pop(page, None)
+        self._states[table[0]] = start + tokens, state
 
     def _rounded(self, fresh: Tensor) -> Tensor:
         """What an int8 cache would keep. The pages stay float32."""

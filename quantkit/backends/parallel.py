@@ -56,6 +56,7 @@ class Leader:
     def __init__(self, backend: Backend, team: Team) -> None:
         self._backend, self._team = backend, team
         self.name, self.kernel = backend.name, f"{backend.kernel}, over {team.size} processes"
+        self.rewinds = backend.rewinds
         self.compiled, self.page_bytes, self.weight_bytes = backend.compiled, backend.page_bytes, backend.weight_bytes
 
     def step(self, *arguments: Any, **keywords: Any) -> np.ndarray:

@@ -72,6 +72,11 @@ def quantize(
         lines.append(f"KL to the original: {quality['kl']:.4f}, on {quality['tokens']:,} held-out tokens.")
     if result.resumed_blocks:
         lines.append(f"Resumed {result.resumed_blocks} finished blocks.")
+    if starved := result.starved_experts:
+        lines.append(
+            f"Experts that saw too few tokens, and were calibrated on others' too: {len(starved)}, such as "
+            f"{starved[0]}. More --samples, or more varied text, would reach them."
+        )
     if result.fallbacks:
         lines.append(f"Rounded to nearest for want of usable statistics: {', '.join(result.fallbacks)}.")
     return show(result, as_json, *lines, _next(result, "generate", "Why is the sky blue?"))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD, block_of
+from quantkit.architectures.blocks import block_of
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Files, Location
@@ -56,14 +56,18 @@ def adapter_files(location: Location) -> Files:
 def merged(base: Checkpoint, adapter: Files) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """The config and tensors of the fine-tuned model."""
     tensors, factors = dict(base.plain), defaultdict[str, dict[str, StoredTensor]](dict)
-    embedding, head, saved = f"{base.family.embedding}.weight", f"{HEAD}.weight", read_shard(adapter.folder / WEIGHTS)
+    embedding, head, saved = (
+        f"{base.anatomy.embedding}.weight",
+        f"{base.anatomy.head}.weight",
+        read_shard(adapter.folder / WEIGHTS),
+    )
     if not saved:
         raise QuantkitError(f"The adapter in {adapter} holds no tensors. Save it again from the trained model.")
     tensors.setdefault(head, tensors[embedding])
     # With added tokens PEFT saves a module's untrained copy too.
     for key, tensor in sorted(saved.items(), key=lambda item: ".original_module." not in item[0]):
         module, factor, whole = found.groups() if (found := KEY.fullmatch(key)) else ("", None, "")
-        name = base.family.canonical(f"{module}.{whole or 'weight'}")
+        name = base.anatomy.canonical(f"{module}.{whole or 'weight'}")
         if name not in tensors:
             raise QuantkitError(f"{key} in {adapter} matches nothing in {base}. Give the adapter's own base model.")
         grows = int(name in (embedding, head))  # by added tokens
@@ -74,17 +78,18 @@ def merged(base: Checkpoint, adapter: Files) -> tuple[dict[str, Any], dict[str, 
         else:
             raise _misfit(key, adapter, base)
     for name, parts in factors.items():
-        transposed = name == embedding or (base.family.transposed and block_of(name) is not None)
+        transposed = name == embedding or (base.anatomy.family.transposed and block_of(name) is not None)
         tensors |= _with_product(name, tensors, parts, transposed, adapter, base)
     if tensors[head].shape != tensors[embedding].shape:
         raise QuantkitError(f"The adapter in {adapter} adds tokens to only one of the embedding and the head.")
-    config = base.config | {"vocab_size": tensors[embedding].shape[0]}
+    changes = {"vocab_size": tensors[embedding].shape[0]}
     if base.ties_embeddings and head not in base.plain:
         if tensors[head] is tensors[embedding] or np.array_equal(tensors[head].read(), tensors[embedding].read()):
             del tensors[head]
         else:
-            config["tie_word_embeddings"] = False
-    return config, tensors
+            changes["tie_word_embeddings"] = False
+    inner = {"text_config": base.config["text_config"] | changes} if base.anatomy.wrapped else {}
+    return base.config | changes | inner, tensors
 
 
 def _cast(tensor: StoredTensor, dtype: np.dtype) -> StoredTensor:

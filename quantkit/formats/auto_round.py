@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD
+from quantkit.architectures.blocks import is_head
 from quantkit.errors import QuantkitError
 from quantkit.formats import gptq
 from quantkit.formats.layout import Contents, Format, Settings
@@ -43,7 +43,7 @@ def settings(contents: Contents) -> dict[str, Any]:
     extra: dict[str, Any] = {name: {"bits": 16, "data_type": "float"} for name in contents.skipped}
     for name, linear in contents.packed.items():
         own = gptq.scheme_settings(linear.scheme) | {"sym": symmetric}
-        if own != usual or name == HEAD:
+        if own != usual or is_head(name):
             extra[name] = own
     return {
         "quant_method": "auto-round",

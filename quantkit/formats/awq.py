@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD
+from quantkit.architectures.blocks import is_head
 from quantkit.formats import gptq
 from quantkit.formats.layout import (
     Contents,
@@ -82,7 +82,7 @@ def settings(contents: Contents) -> dict[str, Any]:
         "group_size": contents.schemes[0].group_size,
         "zero_point": True,  # also for symmetric weights: without it vLLM leaves Marlin
         "version": "gemm",
-        "lm_head": HEAD in contents.packed,
+        "lm_head": any(map(is_head, contents.packed)),
         "modules_to_not_convert": list(contents.dense) if contents.skipped else None,
     }
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import FAMILIES, HEAD, Family, block_of, family_of
+from quantkit.architectures.anatomy import Anatomy
+from quantkit.architectures.blocks import HEAD, block_of, is_head, text_settings
+from quantkit.architectures.families import anatomy_of, known_anatomy
 from quantkit.architectures.llama_shape import LlamaShape, why_not_llama_shaped
 from quantkit.errors import QuantkitError
 from quantkit.formats.files import Files, Location, locate
 from quantkit.formats.layout import Contents
 from quantkit.formats.settings import find_quantization
+from quantkit.formats.stacked import unstack
 from quantkit.formats.tensors import StoredTensor, read_tensors
 from quantkit.formats.tokenizer import Tokenizer
 from quantkit.weights import BFLOAT16, QuantizedWeight, Weight
@@ -41,18 +44,17 @@ class Checkpoint:
     def _open(self, files: Files, config: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
         self.files, self.config = files, config
         # Any family can be converted and checked. Only a known one can be run.
-        family = self.known_family = FAMILIES.get(str(self.config.get("model_type")))
+        known = self.known = known_anatomy(config)
         self.tensors = {
-            family.canonical(name) if family else name: tensor
+            known.canonical(name) if known else name: tensor
             for name, tensor in tensors.items()
             if not BUFFER.fullmatch(name)
         }
-        if (
-            family
-            and self.ties_embeddings
-            and self.tensors.keys() & {f"{HEAD}.weight", f"{family.embedding}.weight"} == {f"{HEAD}.weight"}
-        ):
-            self.tensors[f"{family.embedding}.weight"] = self.tensors.pop(f"{HEAD}.weight")
+        if known:
+            unstack(known, self.tensors)
+            head, embedding = f"{known.head}.weight", f"{known.embedding}.weight"
+            if self.ties_embeddings and self.tensors.keys() & {head, embedding} == {head}:
+                self.tensors[embedding] = self.tensors.pop(head)
         modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in self.tensors.items():
             module, _, suffix = name.rpartition(".")
@@ -86,15 +88,15 @@ class Checkpoint:
         return False
 
     def expects_bias(self, module: str) -> bool:
-        return self.known_family is None or self.known_family.has_bias(self.config, module)
+        return self.known is None or self.known.has_bias(module)
 
     @cached_property
-    def family(self) -> Family:
-        return family_of(self.config)
+    def anatomy(self) -> Anatomy:
+        return self.known or anatomy_of(self.config)
 
     @cached_property
     def blocks(self) -> int:
-        blocks = self.family.size(self.config, "num_hidden_layers")
+        blocks = self.anatomy.size("num_hidden_layers")
         stored = 1 + max((block_of(name) or 0 for name in self.tensors), default=0)
         if stored != blocks:
             raise QuantkitError(f"config.json in {self} names {blocks} blocks, and its tensors make {stored}.")
@@ -103,26 +105,26 @@ class Checkpoint:
     @property
     def context(self) -> int:
         """The most tokens that the model takes."""
-        return self.family.size(self.config, "max_position_embeddings")
+        return self.anatomy.context
 
     @property
     def vocabulary(self) -> int:
-        return self.stored(f"{self.family.embedding}.weight").shape[0]
+        return self.stored(f"{self.anatomy.embedding}.weight").shape[0]
 
     def require_complete(self) -> None:
         """All that a known family's config calls for is there, and the linears have the right shapes."""
-        if family := self.known_family:
-            shapes = {} if why_not_llama_shaped(self.config) else LlamaShape.read(self.config).linear_shapes()
-            for name in [*self.block_linears(), HEAD]:
-                self.require_shape(name, self.linear_shape(name), shapes.get(".".join(name.split(".")[-2:])))
-                if self.expects_bias(name):
-                    self.stored(f"{name}.bias")
-            for name in [family.embedding, *family.norms(self.blocks)]:
-                self.stored(f"{name}.weight")
-
-    def block_linears(self) -> list[str]:
-        family = self.family
-        return [name for block in range(self.blocks) for own in family.branches for name in family.linears(block, own)]
+        if not (model := self.known) or not self.blocks:
+            return
+        shapes = {}
+        if not why_not_llama_shaped(model):
+            shape = LlamaShape(model)
+            shapes = shape.linear_shapes() | {model.head: (shape.vocabulary, shape.hidden)}
+        for name in [*model.linears, *model.routers, model.head]:
+            self.require_shape(name, self.linear_shape(name), shapes.get(name))
+            if self.expects_bias(name):
+                self.stored(f"{name}.bias")
+        for name in [model.embedding, *model.norms]:
+            self.stored(f"{name}.weight")
 
     def require_known_tokens(self, tokens: Sequence[int], what: str) -> None:
         if not tokens:
@@ -135,7 +137,7 @@ class Checkpoint:
 
     def end_tokens(self, tokenizer: Tokenizer) -> list[int]:
         """Every token that ends a reply, the tokenizer's own first."""
-        configs = self.files.json("generation_config.json"), self.config
+        configs = self.files.json("generation_config.json"), self.config, text_settings(self.config)
         named = [tokenizer.special_id("eos_token"), *(config.get("eos_token_id") for config in configs)]
         tokens = [token for own in named for token in (own if isinstance(own, list) else [own])]
         return list(dict.fromkeys(token for token in tokens if isinstance(token, int)))
@@ -151,7 +153,9 @@ class Checkpoint:
             for name, tensor in self.plain.items()
             if name.endswith(".weight") and len(tensor.shape) == 2
         ]
-        linears = {name for name in [*matrices, HEAD] if not EMBEDDING.fullmatch(name)}
+        linears = {
+            name for name in [*matrices, self.known.head if self.known else HEAD] if not EMBEDDING.fullmatch(name)
+        }
         return Contents(dict(sorted(packed.items())), tuple(sorted(linears - packed.keys())))
 
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
@@ -173,14 +177,14 @@ class Checkpoint:
         return (columns, rows) if self._is_transposed(name) else (rows, columns)
 
     def _matrix(self, name: str) -> StoredTensor:
-        if name == HEAD and f"{HEAD}.weight" not in self.plain and self.ties_embeddings:
-            name = self.family.embedding
+        if is_head(name) and f"{name}.weight" not in self.plain and self.ties_embeddings:
+            name = self.anatomy.embedding
         if len((matrix := self.stored(f"{name}.weight")).shape) != 2:
             raise QuantkitError(f"{name}.weight in {self} has shape {list(matrix.shape)}, and is no matrix.")
         return matrix
 
     def _is_transposed(self, name: str) -> bool:
-        return self.family.transposed and block_of(name) is not None
+        return self.anatomy.family.transposed and block_of(name) is not None
 
     def quantized(self, name: str) -> QuantizedWeight:
         found = self.quantization
@@ -193,12 +197,12 @@ class Checkpoint:
         """A linear's weights, [outputs, inputs]. A tied head gives the embedding."""
         if name in self.parts:
             return self.quantized(name)
-        matrix = self._matrix(name).read() if name == HEAD else self._matrix(name).precise()
+        matrix = self._matrix(name).read() if is_head(name) else self._matrix(name).precise()
         return matrix.T if self._is_transposed(name) else matrix
 
     @property
     def ties_embeddings(self) -> bool:
-        return self.known_family is not None and bool(self.known_family.setting(self.config, "tie_word_embeddings"))
+        return self.known is not None and bool(self.known["tie_word_embeddings"])
 
     def require_shape(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...] | None) -> None:
         if wanted is not None and tuple(found) != tuple(wanted):

@@ -1,12 +1,13 @@
 """compressed-tensors: the transposes of GPTQ version 2's tensors, or a byte a weight for W8A8 and FP8."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD
+from quantkit.architectures.blocks import TEXT_PREFIX, VISION, is_head
 from quantkit.errors import QuantkitError
 from quantkit.formats import fp8
 from quantkit.formats.layout import (
@@ -119,7 +120,7 @@ def settings(contents: Contents) -> dict[str, Any]:
     for index, scheme in enumerate(contents.schemes):
         names = [name for name, linear in contents.packed.items() if linear.scheme == scheme]
         # The head is no Linear in vLLM.
-        targets = names if len(contents.schemes) > 1 else ["Linear", *[HEAD] * (HEAD in names)]
+        targets = _portable(names if len(contents.schemes) > 1 else ["Linear", *filter(is_head, names)])
         groups[f"group_{index}"] = {"targets": targets, **_group_settings(scheme)}
     kinds = {storage(scheme) for scheme in contents.schemes}
     return {
@@ -127,8 +128,20 @@ def settings(contents: Contents) -> dict[str, Any]:
         "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": list(contents.dense),
+        "ignore": _portable(contents.dense),
     }
+
+
+def _portable(names: Iterable[str]) -> list[str]:
+    """Each loader nests the halves of a multimodal model in its own way, so their modules are named by patterns."""
+
+    def pattern(name: str) -> str:
+        if VISION.match(name):
+            return f"re:.*{re.escape(name.removeprefix('model.').partition('.')[0])}.*"
+        inner = name.removeprefix(TEXT_PREFIX)
+        return name if inner == name else f"re:.*{re.escape(inner.removeprefix('model.'))}$"
+
+    return list(dict.fromkeys(map(pattern, names)))
 
 
 def _group_settings(scheme: Scheme) -> dict[str, Any]:

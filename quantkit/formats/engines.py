@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.architectures.attention import shares_heads
-from quantkit.architectures.families import ATTENTION, GATED_MLP, HEAD
+from quantkit.architectures.blocks import VISION, expert_of, is_head
+from quantkit.architectures.families import GATED
 from quantkit.formats.layout import Contents, Settings
 from quantkit.weights import PER_CHANNEL, Scheme
 
@@ -17,7 +18,7 @@ ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
 MARLIN_GROUPS = (PER_CHANNEL, 32, 64, 128)
 MACHETE_GROUPS = (PER_CHANNEL, 64, 128)
 GPTQMODEL_GROUPS = (PER_CHANNEL, 16, 32, 64, 128, 256, 512, 1024)  # for AWQ, up to 128
-SPLIT_BY_INPUT = ("o_proj", "down_proj", "c_proj")
+SPLIT_BY_INPUT = ("o_proj", "down_proj", "c_proj", ".w2", "out_proj", "output_linear")
 PACKAGES = {
     "gptq": "optimum and gptqmodel",
     "awq": "gptqmodel",
@@ -59,7 +60,7 @@ def export_to(kind: str) -> str:
 
 
 def problems(engine: str, candidate: Candidate, tp: int) -> list[Problem]:
-    rules = [_spelling(engine, candidate)]
+    rules = [_spelling(engine, candidate), _family(engine, candidate)]
     if engine == "transformers":
         rules.append(_transformers(candidate))
     else:
@@ -77,6 +78,32 @@ def _spelling(engine: str, candidate: Candidate) -> Iterator[Problem]:
     elif kind == "auto-round" and engine != "transformers" and settings["checkpoint_format"] == "gptq_v2":
         yield Problem(
             f"{ENGINES[engine]} takes only auto-round's GPTQ and AWQ packings.", export_to("compressed-tensors")
+        )
+
+
+def _family(engine: str, candidate: Candidate) -> Iterator[Problem]:
+    name, kind, packed = ENGINES[engine], str(candidate.config.get("model_type")), candidate.contents.packed
+    experts = [own.scheme for linear, own in packed.items() if expert_of(linear) is not None]
+    compressed = candidate.format == "compressed-tensors"
+    if engine == "transformers":
+        if experts and kind == "granitemoehybrid":
+            yield Problem("transformers takes Granite's experts only stacked and unquantized.", "Serve it with vLLM.")
+        elif experts and not compressed and candidate.format != "fp8":
+            yield Problem(
+                "transformers loads quantized experts only from compressed-tensors.", export_to("compressed-tensors")
+            )
+        elif not kind.startswith("llama4") and not all(scheme.symmetric for scheme in experts):
+            yield Problem("transformers drops the zero points of these experts.", "Quantize without --asymmetric.")
+        return
+    if engine == "vllm" and kind in ("mamba", "jamba"):
+        yield Problem(f"vLLM has had no {kind} model since 0.35.", "Run it with `quantkit generate` or transformers.")
+    queries = [own.scheme for linear, own in packed.items() if linear.endswith(".q_proj") and not VISION.match(linear)]
+    permuted = engine == "vllm" and compressed and all(scheme.symmetric for scheme in queries)
+    if kind.startswith("llama4") and queries and not permuted:
+        yield Problem(
+            f"{name} reorders Llama 4's queries and keys as it loads them, but not tensors like these, so the output "
+            "would be garbage.",
+            "Quantize with `--skip q_proj`.",
         )
 
 
@@ -105,9 +132,12 @@ def _fused(contents: Contents) -> Iterator[Problem]:
     members: dict[tuple[str, tuple[str, ...]], set[Scheme | None]] = defaultdict(set)
     for name in [*contents.packed, *contents.dense]:
         parent, _, leaf = name.rpartition(".")
-        for fused in (ATTENTION.inputs, GATED_MLP.inputs):
-            if leaf in fused:
-                members[parent, fused].add(contents.packed[name].scheme if name in contents.packed else None)
+        scheme = contents.packed[name].scheme if name in contents.packed else None
+        if expert_of(name) is not None:
+            members[name.partition(".experts.")[0], ("the experts",)].add(scheme)
+        for fused in (("q_proj", "k_proj", "v_proj"), GATED.inputs):
+            if leaf in fused and not VISION.match(name):
+                members[parent, fused].add(scheme)
     if mixed := [key for key, schemes in members.items() if len(schemes) > 1]:
         parent, fused = mixed[0]
         yield Problem(f"The engine fuses {', '.join(fused)}, and in {parent} they are not quantized alike.", REQUANTIZE)
@@ -145,7 +175,7 @@ def _transformers(candidate: Candidate) -> Iterator[Problem]:
         sizes = GPTQMODEL_GROUPS if candidate.format == "gptq" else GPTQMODEL_GROUPS[:5]
         if odd := [scheme.group_size for scheme in contents.schemes if scheme.group_size not in sizes]:
             yield Problem(f"gptqmodel has no kernel for groups of {odd[0]}.", export_to("compressed-tensors"))
-        if HEAD in contents.packed:
+        if any(map(is_head, contents.packed)):
             yield Problem("transformers cannot load a quantized head in this format.", export_to("compressed-tensors"))
     if candidate.format == "gptq" and contents.skipped and not settings.get("modules_in_block_to_quantize"):
         yield Problem(f"transformers would expect {contents.skipped[0]} to be quantized.", export_to("gptq"))
@@ -172,6 +202,13 @@ def _kernel(engine: str, contents: Contents, scheme: Scheme) -> str:
         return "int8 tensor cores"
     if scheme.bits not in (4, 8):
         return "Humming"
+    widths = [
+        own.columns
+        for name, own in contents.packed.items()
+        if expert_of(name) is not None and not name.endswith(SPLIT_BY_INPUT)
+    ]
+    if any(width % 128 for width in widths):
+        return "Marlin, and a slower fallback for the experts"
     elsewhere = "Marlin" if scheme.symmetric or scheme.bits == 4 else "a slower fallback"
     if engine == "sglang":
         return elsewhere

@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from quantkit.architectures.families import HEAD
+from quantkit.architectures.blocks import HEAD
 from quantkit.architectures.llama_shape import LlamaShape
 from quantkit.errors import QuantkitError
 from quantkit.formats.card import Provenance, front_matter
@@ -39,9 +39,9 @@ class Entry:
 
 
 def write_gguf(source: Checkpoint, path: Path, provenance: Provenance, progress: Progress) -> None:
-    shape, vocabulary = LlamaShape.read(source.config), Vocabulary(source)
+    shape, vocabulary = LlamaShape(source.anatomy), Vocabulary(source)
     entries = _entries(source, shape)
-    writer = gguf.GGUFWriter(path, str(source.family.gguf))
+    writer = gguf.GGUFWriter(path, str(source.anatomy.family.gguf))
     writer.add_quantized_by(GGUF_MARK)
     _describe(writer, source, shape, provenance)
     vocabulary.write(writer)
@@ -61,7 +61,7 @@ def write_gguf(source: Checkpoint, path: Path, provenance: Provenance, progress:
 
 
 def _entries(source: Checkpoint, shape: LlamaShape) -> dict[str, Entry]:
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == source.family.gguf)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == source.anatomy.family.gguf)
     names = gguf.get_tensor_name_map(architecture, source.blocks)
     stored = {name: _plain_entry(source, name) for name in source.plain}
     stored |= {f"{name}.weight": _packed_entry(source, name) for name in source.contents.packed}
@@ -72,11 +72,11 @@ def _entries(source: Checkpoint, shape: LlamaShape) -> dict[str, Entry]:
             raise QuantkitError(
                 f"llama.cpp has no place for {name} of {source}. Use --format gptq or compressed-tensors."
             )
-        if source.family.gguf == "llama" and (".q_proj." in name or ".k_proj." in name):
+        if source.anatomy.family.gguf == "llama" and (".q_proj." in name or ".k_proj." in name):
             entry = Entry(entry.shape, entry.kind, partial(_interleaved, entry.make, shape.head_dim))
         entries[renamed] = entry
-    if shape.rope["rope_type"] == "llama3":
-        divisors = shape.frequency_divisors().astype(np.float32)
+    if (rope := shape.rope(0)) and rope.settings["rope_type"] == "llama3":
+        divisors = rope.frequency_divisors().astype(np.float32)
         entries["rope_freqs.weight"] = Entry(divisors.shape, "F32", lambda: divisors)
     if f"{HEAD}.weight" not in stored:
         source.weight(HEAD)  # llama.cpp ties a missing head, so make sure that the config does
@@ -103,8 +103,8 @@ def _interleaved(make: Callable[[], np.ndarray], head_dim: int) -> np.ndarray:
 
 
 def _describe(writer: gguf.GGUFWriter, source: Checkpoint, shape: LlamaShape, provenance: Provenance) -> None:
-    context = source.context
-    if (window := min(filter(None, shape.windows), default=context)) < context:
+    context, rope = source.context, source.anatomy.rope()
+    if (window := min(filter(None, map(shape.window, range(source.blocks))), default=context)) < context:
         log.warning(f"llama.cpp ignores this model's sliding window, so the file's context is {window:,} tokens.")
         context = window
     writer.add_name(provenance.base_model)
@@ -124,7 +124,7 @@ def _describe(writer: gguf.GGUFWriter, source: Checkpoint, shape: LlamaShape, pr
     writer.add_value_length(shape.head_dim)
     writer.add_layer_norm_rms_eps(shape.epsilon)
     writer.add_rope_dimension_count(shape.head_dim)
-    writer.add_rope_freq_base(float(shape.rope["rope_theta"]))
-    if shape.rope["rope_type"] == "linear":
+    writer.add_rope_freq_base(float(rope["rope_theta"]))
+    if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(float(shape.rope["factor"]))
+        writer.add_rope_scaling_factor(float(rope["factor"]))

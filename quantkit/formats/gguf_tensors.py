@@ -13,10 +13,11 @@ BLOCK = 32
 
 
 def obstacle(contents: Contents, source: Checkpoint) -> str | None:
-    family = source.known_family
-    if family is None or family.gguf is None:
+    model = source.known
+    if model is None or model.family.gguf is None:
         return f"quantkit writes it for {', '.join(name for name, own in FAMILIES.items() if own.gguf)} models only"
-    if reason := why_not_llama_shaped(source.config):
+    untranslated = model["hidden_act"] != "silu" or model.rope()["rope_type"] == "longrope"
+    if reason := why_not_llama_shaped(model) or "it has LongRoPE or another activation than SiLU" * untranslated:
         return f"{reason}, which quantkit does not translate for llama.cpp"
     for name, linear in contents.packed.items():
         scheme = linear.scheme

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD
+from quantkit.architectures.blocks import is_head
 from quantkit.errors import QuantkitError
 from quantkit.formats.layout import (
     Contents,
@@ -108,7 +108,7 @@ def settings(contents: Contents) -> dict[str, Any]:
         **scheme_settings(usual),
         "desc_act": any(scheme.act_order for scheme in contents.schemes),
         "checkpoint_format": "gptq" if is_version_1(contents) else "gptq_v2",
-        "lm_head": HEAD in contents.packed,
+        "lm_head": any(map(is_head, contents.packed)),
     }
     overrides: dict[str, Any] = {f"-:{_pattern(name)}": {} for name in contents.skipped}
     for name, linear in contents.packed.items():

@@ -1,12 +1,14 @@
 """What the format modules share: descriptions of a checkpoint that need none of its weights."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD, block_of
+from quantkit.architectures.blocks import block_of, is_head
 from quantkit.errors import QuantkitError
 from quantkit.formats.tensors import StoredTensor
 from quantkit.weights import PER_CHANNEL, QuantizedWeight, Scheme, pack, unpack
@@ -34,15 +36,14 @@ class Contents:
     packed: Mapping[str, PackedLinear]
     dense: tuple[str, ...]  # the other linears, the head among them
 
-    @property
+    @cached_property
     def schemes(self) -> list[Scheme]:
         """Every scheme in use, the commonest first."""
-        used = [linear.scheme for linear in self.packed.values()]
-        return sorted(dict.fromkeys(used), key=used.count, reverse=True)
+        return [scheme for scheme, _ in Counter(linear.scheme for linear in self.packed.values()).most_common()]
 
     @property
     def skipped(self) -> list[str]:
-        return [name for name in self.dense if name != HEAD]
+        return [name for name in self.dense if not is_head(name)]
 
     @property
     def block_lists(self) -> list[str]:

@@ -75,7 +75,7 @@ class ComputedTensor(StoredTensor):
         return self.compute()
 
     def parts(self) -> Iterator[np.ndarray]:
-        yield self.precise().reshape(-1)
+        yield self.precise().ravel("K")
 
 
 def read_shard(path: Path) -> dict[str, StoredTensor]:

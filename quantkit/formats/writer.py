@@ -1,14 +1,15 @@
-"""Write a checkpoint folder, one shard for each block."""
+"""Write a checkpoint folder, one shard for each block and for each few of its experts."""
 
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD, block_of
+from quantkit.architectures.blocks import block_of, expert_of
 from quantkit.errors import QuantkitError, require_choice
 from quantkit.formats import auto_round, awq, compressed_tensors, gguf_tensors, gptq
 from quantkit.formats.checkpoint import Checkpoint
@@ -26,13 +27,14 @@ FOLDER_FORMATS = {
     "auto-round": auto_round.FORMAT,
 }
 FORMATS = (*FOLDER_FORMATS, "gguf")
+EXPERTS_IN_A_SHARD = 16
 
 
 def obstacle(kind: str, contents: Contents, source: Checkpoint) -> str | None:
     """Why a format cannot hold these weights exactly."""
     if kind == "gguf":
         return gguf_tensors.obstacle(contents, source)
-    if source.known_family and source.known_family.transposed and kind in ("awq", "compressed-tensors"):
+    if source.known and source.known.family.transposed and kind in ("awq", "compressed-tensors"):
         return "its loaders do not take gpt2's Conv1D layers"
     return FOLDER_FORMATS[kind].obstacle(contents)
 
@@ -59,6 +61,19 @@ def stored_bytes(kind: str, linear: PackedLinear) -> int:
     return sum(tensor.nbytes for tensor in FOLDER_FORMATS[kind].tensors(blank, Contents({"": linear}, ())).values())
 
 
+class Shard(NamedTuple):
+    block: int  # -1 for the tensors outside the blocks
+    group: int  # of experts, from 1; 0 for the rest
+
+
+OUTSIDE = Shard(-1, 0)
+
+
+def shard_of(name: str) -> Shard:
+    block, expert = block_of(name), expert_of(name)
+    return OUTSIDE if block is None else Shard(block, 0 if expert is None else 1 + expert // EXPERTS_IN_A_SHARD)
+
+
 class Writer:
     """Everything but the quantized linears is copied from the source."""
 
@@ -66,21 +81,20 @@ class Writer:
         self.kind = "gptq" if kind == "gguf" else kind  # GGUF is converted from finished shards, so it too can resume
         self.source, self.contents, self.format = source, contents, FOLDER_FORMATS[self.kind]
         self.settings = self.format.settings(contents)
-        self._copied: dict[int | None, list[str]] = defaultdict(list)
-        self._packed: dict[int | None, list[str]] = defaultdict(list)
+        self._copied: dict[Shard, list[str]] = defaultdict(list)
+        self._packed: dict[Shard, list[str]] = defaultdict(list)
         for name in source.plain:
             if name.removesuffix(".weight") not in contents.packed and not self._repeats_embedding(name):
-                self._copied[block_of(name)].append(name)
+                self._copied[shard_of(name)].append(name)
         for name in contents.packed:
-            self._packed[block_of(name)].append(name)
-        # None stands for the tensors outside the blocks.
-        self.shards = sorted({*self._copied, *self._packed}, key=lambda block: -1 if block is None else block)
+            self._packed[shard_of(name)].append(name)
+        self.shards = sorted({*self._copied, *self._packed})
 
     def _repeats_embedding(self, name: str) -> bool:
         source = self.source
-        if name != f"{HEAD}.weight" or not source.ties_embeddings:
+        if not (source.ties_embeddings and name == f"{source.anatomy.head}.weight"):
             return False
-        embedding = source.tensor(f"{source.family.embedding}.weight")
+        embedding = source.tensor(f"{source.anatomy.embedding}.weight")
         return np.array_equal(source.tensor(name).view(np.uint8), embedding.view(np.uint8))
 
     @property
@@ -91,32 +105,35 @@ class Writer:
     def packed_size(self) -> int:
         return sum(stored_bytes(self.kind, linear) for linear in self.contents.packed.values())
 
-    def copied_size(self, block: int | None) -> int:
-        return sum(self.source.plain[name].nbytes for name in self._copied[block])
+    def copied_size(self, shard: Shard) -> int:
+        return sum(self.source.plain[name].nbytes for name in self._copied[shard])
 
-    def shard_name(self, block: int | None) -> str:
-        return f"model-{self.shards.index(block) + 1:05}-of-{len(self.shards):05}.safetensors"
+    def packed_in(self, shard: Shard) -> list[str]:
+        return self._packed[shard]
 
-    def write(self, folder: Path, block: int | None, weight: Callable[[str], QuantizedWeight]) -> None:
-        tensors = {name: self.source.tensor(name) for name in self._copied[block]}
-        for name in self._packed[block]:
+    def shard_name(self, shard: Shard) -> str:
+        return f"model-{self.shards.index(shard) + 1:05}-of-{len(self.shards):05}.safetensors"
+
+    def write(self, folder: Path, shard: Shard, weight: Callable[[str], QuantizedWeight]) -> None:
+        tensors = {name: self.source.tensor(name) for name in self._copied[shard]}
+        for name in self._packed[shard]:
             own = self.format.tensors(weight(name), self.contents)
             tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in own.items()}
-        write_shard(folder / self.shard_name(block), tensors)
+        write_shard(folder / self.shard_name(shard), tensors)
 
-    def written(self, folder: Path, block: int) -> dict[str, QuantizedWeight]:
-        """A block's weights, from its finished shard."""
-        tensors, settings = read_shard(folder / self.shard_name(block)), dict(self.settings)
+    def written(self, folder: Path, shard: Shard, names: list[str]) -> dict[str, QuantizedWeight]:
+        """Weights from a finished shard."""
+        tensors, settings = read_shard(folder / self.shard_name(shard)), dict(self.settings)
         _, layout = identify(settings)
         weights = {}
-        for name in self._packed[block]:
+        for name in names:
             parts = {suffix: tensors[f"{name}.{suffix}"] for suffix in layout.suffixes if f"{name}.{suffix}" in tensors}
             weights[name] = layout.read(parts, self.contents.packed[name], settings)
         return weights
 
     def finish(self, folder: Path) -> list[str]:
         """Write everything but the shards and the card. Returns all the files' names, config.json last."""
-        shards = [self.shard_name(block) for block in self.shards]
+        shards = [self.shard_name(shard) for shard in self.shards]
         tensors = {name: tensor for shard in shards for name, tensor in read_shard(folder / shard).items()}
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},

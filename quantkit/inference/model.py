@@ -134,9 +134,8 @@ class Model:
         added = self.tokenizer.backend.get_added_tokens_decoder() if stops else {}
         end_tokens = [token for token, own in added.items() if own.content in stops]
         end_tokens += [] if options.get("ignore_eos") else self.end_tokens
-        return Job(
-            tokens, most, sampler, end_tokens, reply, self._drafter() if options.get("speculation", True) else None
-        )
+        guesses = options.get("speculation", True) and self.runner.backend.rewinds
+        return Job(tokens, most, sampler, end_tokens, reply, self._drafter() if guesses else None)
 
     def settings(self, options: Options, index: int = 0) -> tuple[Sampler, list[str], int]:
         given: Mapping[str, Any] = options
@@ -203,6 +202,8 @@ def load(
     source = Checkpoint(checkpoint, revision)
     tokenizer = Tokenizer(source.files)
     drafter = None if draft is None else load(draft, backend, threads=threads, kv_bits=kv_bits)
+    if drafter and (source.anatomy.is_recurrent or drafter.checkpoint.anatomy.is_recurrent):
+        raise QuantkitError("--draft needs two models without recurrent layers: those cannot take a wrong guess back.")
     if drafter and (
         drafter.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab()
         or drafter.checkpoint.vocabulary < tokenizer.backend.get_vocab_size()

@@ -33,7 +33,7 @@ from quantkit.kernels.lanes import (
 from quantkit.kernels.program import record, task_signature
 from quantkit.kernels.tiles import SLOT_TAIL, TOKENS, WIDTH
 
-COPY, RMS_NORM, GATED_SILU = range(3)
+COPY, RMS_NORM, LAYER_NORM, SILU, GELU = range(5)
 OUTLIER_RATIO = 10  # to the row's root mean square, itself taken with the largest values clipped
 MOST_OUTLIERS = 127
 OUTLIER_BYTES = 8 * (MOST_OUTLIERS + 1)  # per row: a count, then pairs of a column and its value
@@ -42,7 +42,10 @@ PREPARE = record(
     "function",
     "source",
     "stride",
-    "other",  # the norm's weights, or the rows that the gate multiplies
+    "other",  # the norm's weights, or any rows that the activation multiplies
+    "shift",  # the norm's bias
+    "out",  # this and the next are for `norm_kernel`
+    "accumulate",
     "columns",
     "order",
     "bits",
@@ -76,11 +79,23 @@ def _compute_row(op: Any, index: int, out: Any) -> None:
     source = floats(op.source, index * op.stride)
     if op.function == RMS_NORM:
         rms_norm(source, floats(op.other, 0), op.columns, op.epsilon, out)
-    elif op.function == GATED_SILU:
-        up = floats(op.other, index * op.stride)
+    elif op.function == LAYER_NORM:
+        sums = splat(0)
         for i in range(0, op.columns, LANES):
-            gate = load(source, i)
-            store(out, i, gate * load(up, i) / (splat(1) + exp(splat(0) - gate)))
+            sums += load(source, i)
+        mean = splat(total(sums) / op.columns)
+        for i in range(0, op.columns, LANES):
+            store(out, i, keep(load(source, i) - mean, 0, op.columns - i, 0))
+        rms_norm(out, floats(op.other, 0), op.columns, op.epsilon, out)
+        for i in range(0, op.columns, LANES):
+            store(out, i, load(out, i) + load(floats(op.shift, 0), i))
+    elif op.function != COPY:
+        # Each is x times the sigmoid of a polynomial.
+        linear, cubic = (splat(-1), splat(0)) if op.function == SILU else (splat(-1.59576912), splat(-0.07135482))
+        for i in range(0, op.columns, LANES):
+            x = load(source, i)
+            value = x / (splat(1) + exp(x * (linear + cubic * x * x)))
+            store(out, i, value * load(floats(op.other, index * op.stride), i) if op.other else value)
     else:
         for i in range(0, op.columns, LANES):
             store(out, i, load(source, i))
@@ -164,3 +179,18 @@ def prepare_kernel() -> Any:
                 fill_float_slots(row, op.blocks, op.slots, index)
 
     return native(prepare, task_signature(PREPARE))
+
+
+@cache
+def norm_kernel() -> Any:
+    """Write the computed rows to `out` as floats, or add them there."""
+
+    def norm(op: Any, start: int, stop: int, rows: int, scratch: int) -> None:
+        row = floats(scratch, 0)
+        for index in range(start, stop):
+            _compute_row(op, index, row)
+            out = floats(op.out, index * op.stride)
+            for i in range(0, op.columns, LANES):
+                store(out, i, load(out, i) + load(row, i) if op.accumulate else load(row, i))
+
+    return native(norm, task_signature(PREPARE))

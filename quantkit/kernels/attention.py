@@ -49,13 +49,19 @@ ATTENTION = record(
     "query_norm",
     "key_norm",
     "rotations",  # per row, the cosines and then the sines
+    "rotary",  # how many dimensions of a head rotate
+    "interleaved",  # in pairs of neighbours, not one from each half
+    "temperatures",  # if any, a factor for each row's queries
     "table",
     "group",  # query heads for each KV head
     "head_dim",
     "blocks",  # of 64 dimensions
     "offset",  # of this model block within a page
     "window",
+    "chunk",
     epsilon=np.float32,
+    scale=np.float32,
+    softcap=np.float32,
 )
 
 
@@ -79,7 +85,12 @@ def _rotate(source: Any, norm: int, op: Any, row: int, out: Any) -> None:
     _copy_head(source, op, out)
     if norm:
         rms_norm(out, floats(norm, 0), op.head_dim, op.epsilon, out)
-    half, angles = op.head_dim // 2, floats(op.rotations, row * op.head_dim)
+    half, angles = op.rotary // 2, floats(op.rotations, row * op.rotary)
+    if op.interleaved:
+        for i in range(half):
+            cosine, sine, even, odd = angles[i], angles[half + i], out[2 * i], out[2 * i + 1]
+            out[2 * i], out[2 * i + 1] = even * cosine - odd * sine, odd * cosine + even * sine
+        return
     for i in range(0, half - half % LANES, LANES):
         cosines, sines, low, high = load(angles, i), load(angles, half + i), load(out, i), load(out, half + i)
         store(out, i, low * cosines - high * sines)
@@ -130,14 +141,23 @@ def remember_kernel(kind: int) -> Any:
 
 
 @helper
-def _weigh(scores: int, pages: Any, scales: int, base: int, last: int, start: int, stop: int, factor: float) -> float:
+def _first_seen(op: Any, position: int) -> int:
+    return max(position + 1 - op.window, position - position % op.chunk)
+
+
+@helper
+def _weigh(op: Any, scores: int, pages: Any, scales: int, base: int, last: int, stop: int, factor: float) -> float:
     """Turn one query's products with the stored keys into weights for the stored values, and return their sum."""
-    peaks = splat(-math.inf)
+    peaks, start = splat(-math.inf), _first_seen(op, stop - 1)
     for page in range(base, last + 1):
         own, key_scales = floats(scores + (page - base) * TILE_BYTES, 0), floats(pages[page] + scales, 0)
         for i in range(0, PAGE, LANES):
             first = page * PAGE + i
-            logits = keep(load(own, i) * load(key_scales, i) * splat(factor), start - first, stop - first, -math.inf)
+            logits = load(own, i) * load(key_scales, i) * splat(factor)
+            if op.softcap:
+                growth = exp(logits * splat(2 / op.softcap))
+                logits = splat(op.softcap) * (growth - splat(1)) / (growth + splat(1))
+            logits = keep(logits, start - first, stop - first, -math.inf)
             store(own, i, logits)
             peaks = maximum(logits, peaks)
     peak, sums = splat(largest(peaks)), splat(0)
@@ -166,7 +186,7 @@ def attend_kernel(kind: int) -> Any:
             row, kv_head = item % rows, item // rows
             entry = integers(op.table + 8 * COLUMNS * row)
             pages, position = integers(entry[PAGES]), entry[POSITION]
-            base, last = max(0, position + 1 - op.window) // PAGE, (position + entry[RUN] - 1) // PAGE
+            base, last = _first_seen(op, position) // PAGE, (position + entry[RUN] - 1) // PAGE
             keys = op.offset + kv_head * 2 * (half + 4 * PAGE)
             for first in range(0, entry[RUN] * op.group, TOKENS):
                 count = min(TOKENS, entry[RUN] * op.group - first)
@@ -182,8 +202,12 @@ def attend_kernel(kind: int) -> Any:
                     float_tile(kind, pages[page] + keys, dims * line, ahead, op.blocks, queries, count, tile)
                 for query in range(count):
                     seen = position + (first + query) // op.group + 1
-                    own_scores, factor = scores + 4 * WIDTH * query, 1 / math.sqrt(op.head_dim)
-                    sums[query] = _weigh(own_scores, pages, keys + 2 * half, base, last, seen - op.window, seen, factor)
+                    factor = op.scale
+                    if op.temperatures:
+                        factor *= floats(op.temperatures, row + (first + query) // op.group)[0]
+                    sums[query] = _weigh(
+                        op, scores + 4 * WIDTH * query, pages, keys + 2 * half, base, last, seen, factor
+                    )
                 for block in range(op.blocks):
                     clear(results + block * TILE_BYTES, count)
                 for page in range(base, last + 1):

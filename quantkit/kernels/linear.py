@@ -30,12 +30,13 @@ def padded_vector(vector: np.ndarray | None) -> np.ndarray | None:
 
 @dataclass(frozen=True)
 class Product:
-    """`out = input @ weights.T + bias`, or `out +=` that."""
+    """`out = factor * (input @ weights.T + bias)`, or `out +=` that."""
 
     weights: Strips
     bias: np.ndarray | None
     out: np.ndarray
     accumulate: bool = False
+    factor: float = 1.0
 
 
 class LinearBuilder:
@@ -90,6 +91,7 @@ def _multiply(product: Product, prepared: Arguments, waits: bool) -> Op:
         out=product.out,
         stride=product.out.shape[1],
         accumulate=product.accumulate,
+        factor=product.factor,
         **{name: prepared.values[name] for name in ("blocks", "slots", "outliers")},
     )
     grain = max(1, TASK_BYTES // (STREAMS * data[0].nbytes))

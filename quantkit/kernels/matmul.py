@@ -3,6 +3,8 @@
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from quantkit.kernels.activations import OUTLIER_BYTES
 from quantkit.kernels.compiler import helper, native
 from quantkit.kernels.emitter import FLOAT16, LANES
@@ -11,7 +13,9 @@ from quantkit.kernels.program import record, task_signature
 from quantkit.kernels.strips import Encoding
 from quantkit.kernels.tiles import AHEAD, HALVES, LINE, SLOT_TAIL, STREAMS, TOKENS, WIDTH, float_tile, integer_tile
 
-MATMUL = record("weights", "strip_bytes", "blocks", "slots", "outliers", "bias", "out", "stride", "accumulate")
+MATMUL = record(
+    "weights", "strip_bytes", "blocks", "slots", "outliers", "bias", "out", "stride", "accumulate", factor=np.float32
+)
 
 
 def slot_bytes(encoding: Encoding) -> int:
@@ -82,6 +86,7 @@ def _write(op: Any, sums: Any, terms: int, row: int, strip: int, count: int) -> 
             value += load(sums, WIDTH + stream * LANES)
         if op.bias:
             value += load(floats(op.bias, 0), column)
+        value *= splat(op.factor)
         if op.accumulate:
             value += load(out, column)
         store(out, column, value)

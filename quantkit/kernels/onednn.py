@@ -74,9 +74,11 @@ def _multiply(slots: np.ndarray, products: Sequence[Product], workers: Workers, 
         here = slice(first * LANES, min((first + PANEL_STRIPS) * LANES, weights.rows))
         result = x @ torch.from_numpy(matrix).view(torch.bfloat16)[: weights.columns, : here.stop - here.start]
         out = torch.from_numpy(product.out)[:rows, here]
-        (out.add_ if product.accumulate else out.copy_)(result)
+        if not product.accumulate:
+            out.zero_()
+        out.add_(result, alpha=product.factor)
         if product.bias is not None:
-            out += torch.from_numpy(product.bias[here])
+            out.add_(torch.from_numpy(product.bias[here]), alpha=product.factor)
 
     before = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from quantkit.architectures.families import block_of
+from quantkit.architectures.blocks import block_of
 from quantkit.architectures.modules import as_tensor
 from quantkit.backends.network import Network
 from quantkit.methods.grid import Grid, assemble
 from quantkit.pipeline.driver import Driver
-from quantkit.pipeline.run import Plan, Rows, Weights
-from quantkit.pipeline.streams import enter
+from quantkit.pipeline.results import Results, Weights
+from quantkit.pipeline.run import Plan, Rows
+from quantkit.pipeline.streams import WholeRows
 from quantkit.team import Team
 from quantkit.weights import QuantizedWeight, Scheme, Weight
 
@@ -28,24 +29,26 @@ class AutoRoundDriver(Driver):
         even = [tokens[start : start + self.length] for start in range(0, len(tokens) - self.length + 1, self.length)]
         super().__init__(network, plan, even, held_out, scratch, team)
 
-    def quantize_block(self, block: int, known: Weights | None = None) -> Weights:
-        return super().quantize_block(block, self._tune(block) if known is None else known)
+    def quantize_block(self, block: int, results: Results) -> None:
+        if block >= results.finished_blocks:
+            results.add(self._tune(block))
+        super().quantize_block(block, results)
 
     def _tune(self, block: int) -> Weights:
         from auto_round import AutoRound
 
         logging.getLogger("autoround").setLevel(logging.ERROR)
-        network, prefix = self.network, f"{self.network.family.blocks}.{block}"
+        network, prefix = self.network, f"{self.network.anatomy.block_list}.{block}"
         schemes = {name: scheme for name, scheme in self.run.plan.schemes.items() if block_of(name) == block}
         if not schemes:
             return {}
         network.fill([name for name in network.names if block_of(name) == block], _trainable)
-        layer = _Batched(network, network.model.get_submodule(prefix))
+        layer = _Batched(network, block, network.model.get_submodule(prefix))
         names = {
             name: f"layers.0.block{name.removeprefix(prefix)}" for name in network.linears if block_of(name) == block
         }
         tuner = AutoRound(
-            model=_Stub(layer, network.model.config),
+            model=_Stub(layer, network.text.config),
             tokenizer="",
             layer_config={own: _settings(schemes.get(name)) for name, own in names.items()},
             iters=self.run.plan.iterations,
@@ -68,12 +71,13 @@ class AutoRoundDriver(Driver):
 class _Batched(nn.Module):
     """Lets a block take rows side by side, as auto-round gives them."""
 
-    def __init__(self, network: Network, block: nn.Module) -> None:
+    def __init__(self, network: Network, index: int, block: nn.Module) -> None:
         super().__init__()
-        self.block, self._keywords = block, lambda rows, length: enter(network, [[0] * length] * rows)[1]
+        self.block, self.index, self.network = block, index, network
 
     def forward(self, hidden_states: Tensor, **_: Any) -> Tensor:
-        result = self.block(hidden_states.flatten(0, 1)[None], **self._keywords(*hidden_states.shape[:2]))
+        rows = WholeRows(self.network, [[0] * hidden_states.shape[1]] * len(hidden_states))
+        result = self.block(hidden_states.flatten(0, 1)[None], **rows.keywords[self.index])
         return result.view_as(hidden_states)
 
 

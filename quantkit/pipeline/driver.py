@@ -8,9 +8,11 @@ from torch import Tensor
 
 from quantkit.backends.network import Network
 from quantkit.machine import physical_cores, return_freed_memory
+from quantkit.pipeline.branch import OpenBranch
 from quantkit.pipeline.budgets import LOGIT_ROWS
-from quantkit.pipeline.rounding import BranchPass
-from quantkit.pipeline.run import Plan, Rows, Run, Weights
+from quantkit.pipeline.results import Results
+from quantkit.pipeline.rounding import quantize_branch
+from quantkit.pipeline.run import Plan, Rows, Run
 from quantkit.pipeline.streams import final_hidden
 from quantkit.team import Team
 
@@ -23,14 +25,13 @@ class Driver:
         self.network, self.run = network, Run(network, plan, rows, held_out, scratch, team)
 
     @torch.no_grad()
-    def quantize_block(self, block: int, known: Weights | None = None) -> Weights:
-        """Return a block's quantized linears, and move the streams past it. `known` are an earlier run's results."""
-        weights = dict(known or {})
-        for branch in self.network.family.branches:
-            with BranchPass(self.run, block, branch, weights) as own:
-                own.quantize()
+    def quantize_block(self, block: int, results: Results) -> None:
+        """Solve those of a block's linears that `results` lacks, and move the streams past it."""
+        for branch in self.network.anatomy.blocks[block]:
+            with OpenBranch(self.run, branch) as own:
+                quantize_branch(own, results)
+        results.close(block)
         return_freed_memory()
-        return weights
 
     def held_out_logits(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """After the last block: some held-out tokens at a time, with the original's and the result's logits."""

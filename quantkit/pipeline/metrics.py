@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from quantkit.architectures.families import HEAD
 from quantkit.architectures.modules import Function, SlicedLinear, as_tensor
-from quantkit.pipeline.branch import OpenBranch
+from quantkit.pipeline.branch import OpenPart
 from quantkit.pipeline.budgets import ATTENTION_TOKENS, FINAL_TOKENS, LOGIT_ROWS
 from quantkit.pipeline.run import Run
 from quantkit.pipeline.streams import Chunk, final_hidden
@@ -22,23 +21,23 @@ def watched(linear: nn.Module, outputs: list[Tensor]) -> nn.Module:
 
 
 @torch.enable_grad()
-def attention_metric(branch: OpenBranch) -> Tensor:
+def attention_metric(part: OpenPart) -> Tensor:
     """For each head of the queries, keys and values: how its errors move the branch's result. [heads, dim, dim]."""
-    outputs: dict[str, list[Tensor]] = {name: [] for name in branch.inputs}
-    branch.install([watched(branch.linear(name), own) for name, own in outputs.items()])
-    mixing, size = as_tensor(branch.network.checkpoint.weight(branch.output), branch.run.dtype), branch.module.head_dim
+    outputs: dict[str, list[Tensor]] = {name: [] for name in part.inputs}
+    part.install([watched(part.linear(name), own) for name, own in outputs.items()])
+    mixing, size = as_tensor(part.network.checkpoint.weight(part.output), part.run.dtype), part.module.head_dim
     assert isinstance(size, int)
-    metric = torch.zeros(sum(branch.network.linears[name][0] for name in outputs) // size, size, size)
-    for chunk in branch.run.sample(ATTENTION_TOKENS):
+    metric = torch.zeros(sum(part.network.linears[name][0] for name in outputs) // size, size, size)
+    for chunk in part.run.sample(ATTENTION_TOKENS):
         residual = chunk["exact"]
         probe = torch.randn(residual.shape, generator=chunk.noise()) / residual.norm(dim=-1, keepdim=True).add(1e-6)
-        inner = branch.inner(chunk, residual)
+        inner = part.inner(chunk, part.branch.norm(residual))
         gradients = torch.autograd.grad(inner, [own.pop() for own in outputs.values()], probe.to(mixing) @ mixing)
         # The sinks' gradients would drown the others.
         heads = torch.cat(gradients, -1)[0, chunk.positions > 0].float().unflatten(1, (-1, size)).transpose(0, 1)
         metric.baddbmm_(heads.mT, heads)
-    branch.free()
-    return branch.run.team.add(metric)
+    part.free()
+    return part.run.team.add(metric)
 
 
 def final_gradient(run: Run, chunk: Chunk) -> Tensor:
@@ -46,7 +45,7 @@ def final_gradient(run: Run, chunk: Chunk) -> Tensor:
     residual, noise, head = (
         chunk["exact"].detach().requires_grad_(),
         chunk.noise(),
-        run.network.model.get_submodule(HEAD),
+        run.network.model.get_submodule(run.network.anatomy.head),
     )
     assert isinstance(head, SlicedLinear)
     with torch.enable_grad():
@@ -61,7 +60,7 @@ def final_gradient(run: Run, chunk: Chunk) -> Tensor:
 
 
 def residual_metric(run: Run, gradients: Iterable[Tensor]) -> Tensor:
-    moments = run.moments(run.network.linears[HEAD][1], 0)
+    moments = run.moments(run.hidden, 0)
     for gradient in gradients:
         moments.add(gradient[0], gradient[0, :, :0])
     return moments.totals()[0][None]

@@ -21,8 +21,8 @@ class Original:
         self.run = Run(Network(model), Plan(), [], rows, scratch, dtype=torch.float32)
         for block in range(model.blocks):
             progress("Running the original", block, model.blocks)
-            for branch in model.family.branches:
-                with OpenBranch(self.run, block, branch) as own:
+            for branch in model.anatomy.blocks[block]:
+                with OpenBranch(self.run, branch) as own:
                     own.advance_exact()
         progress("Running the original", model.blocks, model.blocks)
         return_freed_memory()

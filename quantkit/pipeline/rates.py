@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from quantkit.architectures.modules import causal_attention, on_tensors
+from quantkit.architectures.modules import Reach, causal_attention, on_tensors
 from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers
 from quantkit.kernels.strips import to_strips
@@ -58,7 +58,7 @@ def measure_rates() -> Rates:
         int4_product=_seconds(lambda: kernel(x)) / (TOKENS * W.numel()),
         float32_product=_seconds(lambda: x @ W.T) / (TOKENS * W.numel()),
         moment=_seconds(lambda: moments.add(x, x[:, :0])) / (TOKENS * W.numel() / 2),
-        attention=_seconds(lambda: causal_attention(heads, heads, heads, None, None)) / (heads.numel() * 512),
+        attention=_seconds(lambda: causal_attention(heads, heads, heads, Reach())) / (heads.numel() * 512),
         number=_seconds(lambda: (x * x).sigmoid() + x) / (3 * x.numel()),
         solved_weight=_seconds(solve_narrow) / narrow.numel(),
         rounded_weight=_seconds(lambda: round_to_nearest(W, scheme)) / W.numel(),

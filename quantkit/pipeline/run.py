@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from quantkit.architectures.families import HEAD, block_of
+from quantkit.architectures.blocks import block_of
 from quantkit.architectures.modules import PlainLinear, SlicedLinear, on_tensors
 from quantkit.backends.network import Network
 from quantkit.kernels.linear import Linear, LinearBuilder
@@ -18,11 +18,10 @@ from quantkit.kernels.strips import to_strips
 from quantkit.pipeline.budgets import CHUNK_TOKENS, KERNEL_WEIGHTS
 from quantkit.pipeline.shelf import Shelf
 from quantkit.pipeline.statistics import Moments, compute_dtype
-from quantkit.pipeline.streams import Chunk, batched, make_chunk
+from quantkit.pipeline.streams import Chunk, batched
 from quantkit.team import ALONE, Team
 from quantkit.weights import QuantizedWeight, Scheme, Weight
 
-Weights = dict[str, QuantizedWeight]
 Rows = Sequence[list[int]]
 
 
@@ -53,16 +52,19 @@ class Run:
         self.builder = LinearBuilder(self.workers, CHUNK_TOKENS)
         self.tokens, self.has_streams = sum(map(len, rows)), bool(rows or held_out)
         self.metrics: set[str] = set()  # the linears whose output metric lies on the shelf
-        self.fallbacks: list[str] = []
+        self.hidden, self.streams = (
+            network.linears[network.anatomy.head][1],
+            ("exact", "noisy")[: 1 + bool(plan.schemes)],
+        )
         network.fill([name for name in network.parameters if block_of(name) is None], self.linear)
-        network.fill([HEAD], lambda name, weight, bias: SlicedLinear(weight, bias, self.dtype))
-        streams, teaching = ("exact", "noisy") if plan.schemes else ("exact",), batched(rows)
+        network.fill([network.anatomy.head], lambda name, weight, bias: SlicedLinear(weight, bias, self.dtype))
+        teaching = batched(rows)
         self.chunks = [
-            make_chunk(network, batch, number, self.shelf, *streams)
+            Chunk(network, batch, number, number < len(teaching), self.shelf, self.streams)
             for number, batch in enumerate(teaching + batched(held_out))
             if number % team.size == team.rank
         ]
-        self.teaching = [chunk for chunk in self.chunks if chunk.number < len(teaching)]
+        self.teaching = [chunk for chunk in self.chunks if chunk.teaches]
         self.held_out = self.chunks[len(self.teaching) :]
 
     def linear(self, name: str, weight: Weight, bias: np.ndarray | None) -> nn.Module:

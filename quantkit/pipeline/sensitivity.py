@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from quantkit.architectures.blocks import expert_of
 from quantkit.architectures.modules import Function
 from quantkit.methods.gptq import expected_error
-from quantkit.pipeline.branch import OpenBranch
+from quantkit.pipeline.branch import OpenBranch, OpenPart
 from quantkit.pipeline.metrics import final_gradient, residual_metric
 from quantkit.pipeline.run import Run
 from quantkit.pipeline.streams import Chunk
@@ -20,67 +21,86 @@ from quantkit.progress import Progress
 from quantkit.weights import Scheme
 
 Costs = dict[tuple[str, ...], list[float]]
-"""For each group of linears that share an input, the KL under each of the schemes."""
+"""For each group of linears that must agree, the KL under each of the schemes."""
 
 
 def residual_metrics(run: Run, progress: Progress) -> Iterator[tuple[str, Tensor]]:
-    """The Fisher matrix of the outputs of each linear that writes to the residual. Uses up the run."""
+    """The Fisher matrix of the outputs of each linear that writes straight to the residual. Uses up the run."""
     for branch in _backwards(run, progress):
-        yield branch.output, residual_metric(run, (chunk["gradient"] for chunk in run.teaching))
-        branch.install([branch.linear(name) for name in branch.inputs])
-        output = branch.linear(branch.output)
-        for chunk in run.teaching:
-            _carry_back(branch, output, chunk)
+        if branch.branch.dense and not branch.post_norm:
+            yield branch.branch.dense.output_linear, residual_metric(run, (chunk["gradient"] for chunk in run.teaching))
+        for part in (OpenPart(branch, own) for own in branch.branch.parts):
+            part.install([part.linear(name) for name in part.inputs])
+            output = part.linear(part.output)
+            for chunk in run.teaching:
+                _carry_back(part, output, chunk)
+            part.free()
 
 
 def expected_costs(run: Run, schemes: Sequence[Scheme], progress: Progress) -> Costs:
     """Uses up the run."""
     costs: Costs = {}
     for branch in _backwards(run, progress):
-        probes = first, last = _Probe(branch, branch.inputs), _Probe(branch, [branch.output])
-        branch.install(first.linears)
-        for chunk in run.teaching:
-            _carry_back(branch, last.linears[0], chunk)
+        groups = {name: tuple(group) for group in branch.branch.groups for name in group}
+        for part in (OpenPart(branch, own) for own in branch.branch.parts):
+            probes = first, last = _Probe(part, part.inputs), _Probe(part, [part.output])
+            part.install(first.linears)
+            for chunk in run.teaching:
+                if _carry_back(part, last.linears[0], chunk):
+                    for probe in probes:
+                        probe.collect()
+            part.free()
             for probe in probes:
-                probe.collect()
-        costs |= {tuple(probe.names): probe.costs(schemes, run.tokens) for probe in probes}
+                before = costs.get(group := groups[probe.names[0]], [0.0] * len(schemes))
+                costs[group] = [sum(pair) for pair in zip(before, probe.costs(schemes, run.tokens), strict=True)]
     return costs
 
 
 def _backwards(run: Run, progress: Progress) -> Iterator[OpenBranch]:
     """The branches from the last, each with the gradient of what it returns on the chunks."""
-    network = run.network
-    places = [(block, branch) for block in range(network.checkpoint.blocks) for branch in network.family.branches]
-    for done, place in enumerate(places):
-        progress("Weighing the layers", done, 3 * len(places))
-        with torch.no_grad(), OpenBranch(run, *place) as branch:
+    branches = run.network.anatomy.branches
+    for done, own in enumerate(branches):
+        progress("Weighing the layers", done, 3 * len(branches))
+        with torch.no_grad(), OpenBranch(run, own) as branch:
             for chunk in run.teaching:
-                chunk[branch.output] = chunk["exact"].bfloat16()
+                chunk[own.norm] = chunk["exact"].bfloat16()
             branch.advance_exact()
     for chunk in run.teaching:
         chunk["gradient"] = final_gradient(run, chunk)
-    for done, place in enumerate(reversed(places)):
-        with OpenBranch(run, *place) as branch:
+    for done, own in enumerate(reversed(branches)):
+        for chunk in run.teaching:
+            chunk["exact"], chunk["earlier"] = chunk.pop(own.norm).float(), chunk["gradient"]
+        with OpenBranch(run, own) as branch:
             yield branch
-        progress("Weighing the layers", len(places) + 2 * (done + 1), 3 * len(places))
+        for chunk in run.teaching:
+            chunk["gradient"] = chunk.pop("earlier")
+        progress("Weighing the layers", len(branches) + 2 * (done + 1), 3 * len(branches))
 
 
 @torch.enable_grad()
-def _carry_back(branch: OpenBranch, output: nn.Module, chunk: Chunk) -> None:
-    residual = chunk.pop(branch.output).float().requires_grad_()
-    (residual + output(branch.inner(chunk, residual))).backward(chunk["gradient"])
+def _carry_back(part: OpenPart, output: nn.Module, chunk: Chunk) -> bool:
+    """Add one part's share to the gradient before the branch. False if it is an expert that no token chose."""
+    branch, residual, gradient = part.branch, chunk["exact"].detach().requires_grad_(), chunk["gradient"]
+    x = branch.norm(residual)
+    if branch.experts and (index := expert_of(part.output)) is not None:
+        if not (chosen := [own for own in branch.experts.route(x[0]) if own[0] == index]):
+            return False
+        _, rows, before, after = chosen[0]
+        x, gradient = x[:, rows] * before, gradient[:, rows] * after
+    branch.to_residual(output(part.inner(chunk, x))).float().backward(gradient)
     assert residual.grad is not None
-    chunk["gradient"] = residual.grad
+    chunk["earlier"] = chunk["earlier"] + residual.grad
+    return True
 
 
 class _Probe:
     """Watches linears that share an input."""
 
-    def __init__(self, branch: OpenBranch, names: list[str]) -> None:
-        self.names, self.W = names, branch.matrix(names)
-        self.moments, self.importance = branch.run.moments(self.W.shape[1], 0), torch.zeros(len(self.W))
+    def __init__(self, part: OpenPart, names: list[str]) -> None:
+        self.names, self.W = names, part.matrix(names)
+        self.moments, self.importance = part.run.moments(self.W.shape[1], 0), torch.zeros(len(self.W))
         self.outputs: list[Tensor] = []
-        self.linears = [self._watched(branch.linear(name)) for name in names]
+        self.linears = [self._watched(part.linear(name)) for name in names]
 
     def _watched(self, linear: nn.Module) -> nn.Module:
         def call(x: Tensor) -> Tensor:

@@ -1,27 +1,62 @@
 """The residual streams of the original and the quantized model, carried through the blocks side by side."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantkit.architectures.modules import causal_attention
+from quantkit.architectures.modules import Reach, causal_attention
 from quantkit.backends.network import Network
 from quantkit.pipeline.budgets import CHUNK_TOKENS
 from quantkit.pipeline.shelf import Shelf
 
 
-@dataclass(eq=False)
-class Chunk:
-    """A few whole rows, end to end. Its tensors, [1, tokens, width], lie on the shelf by name."""
+class WholeRows:
+    """A few rows, end to end, and what transformers passes to each block for them."""
 
-    number: int
-    tokens: Tensor
-    lengths: list[int]
-    keywords: dict[str, Any]  # what transformers passes to attention
-    shelf: Shelf
+    def __init__(self, network: Network, rows: Sequence[Sequence[int]]) -> None:
+        self.tokens, self.lengths = torch.tensor([token for row in rows for token in row]), list(map(len, rows))
+        self.positions = torch.cat([torch.arange(length) for length in self.lengths])
+        self.keywords: list[dict[str, Any]] = []
+
+        def record(residual: Tensor, *_: Any, **keywords: Any) -> Tensor:
+            if not self.keywords:
+                self.enter(residual)
+            self.keywords.append(keywords)
+            return residual
+
+        network.around_blocks(self.tokens, self, record)
+
+    def enter(self, residual: Tensor) -> None:
+        """It is told what the first block reads."""
+
+    def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> Tensor:
+        rows = zip(*(tensor.split(self.lengths, 1) for tensor in (q, k, v)), strict=True)
+        return torch.cat([causal_attention(q, k, v, reach) for q, k, v in rows], 1)
+
+    def recur(self, mixer: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return torch.cat([mixer(row) for row in x.split(self.lengths, 1)], 1)
+
+
+class Chunk(WholeRows):
+    """Its tensors, [1, tokens, width], lie on the shelf by name."""
+
+    def __init__(
+        self,
+        network: Network,
+        rows: Sequence[list[int]],
+        number: int,
+        teaches: bool,
+        shelf: Shelf,
+        streams: Sequence[str],
+    ) -> None:
+        self.number, self.teaches, self.shelf, self.streams = number, teaches, shelf, streams
+        super().__init__(network, rows)
+
+    def enter(self, residual: Tensor) -> None:
+        for stream in self.streams:
+            self[stream] = residual
 
     def __getitem__(self, name: str) -> Tensor:
         return self.shelf[f"{name}-{self.number}"]
@@ -32,16 +67,8 @@ class Chunk:
     def pop(self, name: str) -> Tensor:
         return self.shelf.pop(f"{name}-{self.number}")
 
-    @property
-    def positions(self) -> Tensor:
-        return _positions(self.lengths)
-
     def noise(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.number)
-
-
-def _positions(lengths: Sequence[int]) -> Tensor:
-    return torch.cat([torch.arange(length) for length in lengths])
 
 
 def batched(rows: Sequence[list[int]]) -> list[list[list[int]]]:
@@ -53,31 +80,6 @@ def batched(rows: Sequence[list[int]]) -> list[list[list[int]]]:
     return batches
 
 
-def enter(network: Network, rows: Sequence[Sequence[int]]) -> tuple[Tensor, dict[str, Any]]:
-    """What the first block is given: the residual, and keywords."""
-    lengths, calls = [len(row) for row in rows], []
-
-    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        own = zip(*(tensor.split(lengths, 1) for tensor in (q, k, v)), strict=True)
-        return torch.cat([causal_attention(q, k, v, scale, window) for q, k, v in own], 1)
-
-    def record(residual: Tensor, *_: Any, **keywords: Any) -> Tensor:
-        calls.append((residual, keywords | {"attend": attend}))
-        return residual
-
-    network.around_blocks(torch.tensor([token for row in rows for token in row]), _positions(lengths), record)
-    return calls[0]
-
-
-def make_chunk(network: Network, rows: Sequence[list[int]], number: int, shelf: Shelf, *streams: str) -> Chunk:
-    residual, keywords = enter(network, rows)
-    tokens = torch.tensor([token for row in rows for token in row])
-    chunk = Chunk(number, tokens, [len(row) for row in rows], keywords, shelf)
-    for stream in streams:
-        chunk[stream] = residual
-    return chunk
-
-
 def final_hidden(network: Network, chunk: Chunk, residual: Tensor) -> Tensor:
     """What the head reads, [tokens, hidden]."""
-    return network.around_blocks(chunk.tokens, chunk.positions, lambda *_, **__: residual)
+    return network.around_blocks(chunk.tokens, chunk, lambda *_, **__: residual)

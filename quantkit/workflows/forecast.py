@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from quantkit.architectures.families import HEAD
+from quantkit.backends.footprint import Footprint
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.writer import Writer
+from quantkit.formats.writer import OUTSIDE, Writer, stored_bytes
 from quantkit.pipeline import budgets
 from quantkit.workflows.recipe import Recipe
 
@@ -18,6 +19,15 @@ START_SECONDS = 6.0
 READ_BYTES_PER_S = 500e6  # reading the source to check it, and again to round it
 
 Shape = tuple[int, int]
+
+
+class Sizes(NamedTuple):
+    """Of one part of a branch."""
+
+    attends: bool
+    inputs: list[Shape]
+    output: Shape
+    share: float  # of the tokens
 
 
 @dataclass(frozen=True)
@@ -39,13 +49,35 @@ class Forecast:
             return self.writer.size
         return self.writer.size - self.writer.packed_size + int(self.recipe.target_bits * weights / 8)
 
-    def _branches(self) -> list[tuple[bool, list[Shape], Shape]]:
-        """Whether each attends, and the shapes of its input linears and of its output linear."""
-        family, shape = self.source.family, self.source.linear_shape
-        own = [
-            (branch, family.linears(block, branch)) for block in range(self.source.blocks) for branch in family.branches
+    @property
+    def footprint(self) -> Footprint:
+        """Of the result, on the cpu backend."""
+        source, packed = self.source, self.writer.contents.packed
+        growth = (self.recipe.target_bits or 4) / 4 * (2 if self.recipe.number == "fp8" else 1)
+        sizes = {name: own.nbytes for name, own in source.plain.items() if name.removesuffix(".weight") not in packed}
+        for name, own in packed.items():
+            sizes[name] = int(
+                growth * own.rows * (own.columns * own.scheme.bits / 8 + 2 * own.scheme.groups(own.columns))
+            )
+        return Footprint.of(source.anatomy, sizes, source.tensors, self.recipe.bits == 4)
+
+    @cached_property
+    def _parts(self) -> list[Sizes]:
+        shape = self.source.linear_shape
+        return [
+            Sizes(
+                part.kind == "attention",
+                list(map(shape, part.input_linears)),
+                shape(part.output_linear),
+                branch.routed.top_k / branch.routed.count if branch.routed and part != branch.dense else 1,
+            )
+            for branch in self.source.anatomy.branches
+            for part in branch.parts
         ]
-        return [(branch.attends, list(map(shape, names[:-1])), shape(names[-1])) for branch, names in own]
+
+    @property
+    def _head(self) -> Shape:
+        return self.source.linear_shape(self.source.anatomy.head)
 
     @property
     def _carried(self) -> int:
@@ -55,16 +87,18 @@ class Forecast:
 
     @property
     def _stream_bytes(self) -> int:
-        return 8 * self._carried * self.source.linear_shape(HEAD)[1]
+        return 8 * self._carried * self._head[1]
 
     @property
     def _shelved_bytes(self) -> int:
-        branches, hidden = self._branches(), self.source.linear_shape(HEAD)[1]
+        branches, hidden = self.source.anatomy.branches, self._head[1]
         probed = (
             budgets.FISHER_TOKENS if self.recipe.fisher else budgets.WEIGHING_TOKENS * bool(self.recipe.target_bits)
         )
         backward = len(branches) * (2 * min(probed, self._carried) * hidden + 4 * hidden**2 * self.recipe.fisher)
-        return self._stream_bytes + max(backward, 4 * self._carried * max(output[1] for *_, output in branches))
+        inner = 4 * self._carried * max(own.output[1] * own.share for own in self._parts)
+        sorted_copies = max((1 + own.routed.top_k for own in branches if own.routed), default=0)
+        return int(self._stream_bytes * (1 + sorted_copies) + max(backward, inner))
 
     @property
     def disk_bytes(self) -> int:
@@ -76,34 +110,40 @@ class Forecast:
     def working_bytes(self) -> int:
         """The tensors of the largest step."""
         chunk, steps = min(self._carried, max(self.row_length, budgets.CHUNK_TOKENS)), []
-        for _, inputs, (rows, columns) in self._branches():
+        for _, inputs, (rows, columns), _ in self._parts:
             height, width = sum(own[0] for own in inputs), inputs[0][1]
             squares = 0 if self.recipe.method == "rtn" else 4
             steps.append(11 * height * width + 2 * squares * width**2)
             steps.append(11 * rows * columns + squares * (columns**2 + 2 * rows**2))
             steps.append(4 * (height * width + rows * columns) + 12 * chunk * height)
         if self.recipe.method == "autoround":  # a whole block with its gradients, and every row's streams
-            block = sum(math.prod(own) for _, inputs, output in self._branches() for own in [*inputs, output])
-            widest = max(sum(own[0] for own in inputs) for _, inputs, _ in self._branches())
+            block = sum(math.prod(own) for _, inputs, output, _ in self._parts for own in [*inputs, output])
+            widest = max(sum(own[0] for own in inputs) for _, inputs, *_ in self._parts)
             steps.append(40 * block // self.source.blocks + 2 * self._stream_bytes + 8 * 24 * self.row_length * widest)
         return max(*steps, 24 * min(chunk, budgets.LOGIT_ROWS) * self.source.vocabulary)
 
     @property
     def needed_ram_bytes(self) -> int:
         """What cannot be dropped and read again from a file."""
-        writing_rows = self.checkpoint_bytes * bool(self.recipe.extra_samples)
-        held = min(self._shelved_bytes, budgets.SHELF_BYTES) + self.working_bytes
+        writing_rows = self.footprint.dense * bool(self.recipe.extra_samples)
+        shard = max(
+            sum(
+                stored_bytes(self.writer.kind, self.writer.contents.packed[name]) for name in self.writer.packed_in(own)
+            )
+            for own in self.writer.shards
+        )
+        held = min(self._shelved_bytes, budgets.SHELF_BYTES) + self.working_bytes + shard
         return int(PROGRAM_BYTES + max(held, writing_rows))
 
     @property
     def ram_bytes(self) -> int:
         """The peak, with the pages of the source's files that are mapped at the time."""
-        outside = self.writer.copied_size(None)
-        return int(max(self.needed_ram_bytes + 2 * math.prod(self.source.linear_shape(HEAD)), PROGRAM_BYTES + outside))
+        outside = self.writer.copied_size(OUTSIDE)
+        return int(max(self.needed_ram_bytes + 2 * math.prod(self._head), PROGRAM_BYTES + outside))
 
     def seconds(self, rates: "Rates") -> float:
         recipe, size = self.recipe, sum(own.nbytes for own in self.source.plain.values())
-        weights = sum(own.rows * own.columns for own in self.writer.contents.packed.values())
+        weights = sum(own.share * math.prod(shape) for own in self._parts for shape in [*own.inputs, own.output])
         total = START_SECONDS + size / READ_BYTES_PER_S + self._pass_seconds(rates)
         if extra := recipe.extra_samples * recipe.seq_len:
             total += replace(self, tokens=self.tokens + extra)._pass_seconds(rates)
@@ -116,11 +156,12 @@ class Forecast:
 
     def _pass_seconds(self, rates: "Rates") -> float:
         solves, held_out = self.recipe.method == "gptq", self.recipe.held_out_tokens
-        taught, passing = self.tokens * solves / self.processes, (self.tokens + held_out) / self.processes
-        vocabulary, hidden = self.source.linear_shape(HEAD)
-        logits = 2 * (held_out + min(taught / 2, budgets.FINAL_TOKENS))
+        all_taught, all_passing = self.tokens * solves / self.processes, (self.tokens + held_out) / self.processes
+        vocabulary, hidden = self._head
+        logits = 2 * (held_out + min(all_taught / 2, budgets.FINAL_TOKENS))
         total = logits * vocabulary * (hidden * rates.product + 6 * rates.number)
-        for attends, inputs, (rows, columns) in self._branches():
+        for attends, inputs, (rows, columns), share in self._parts:
+            taught, passing = share * all_taught, share * all_passing
             height, width = sum(own[0] for own in inputs), inputs[0][1]
             for size in map(math.prod, [*inputs, (rows, columns)]):
                 kernel = self.tokens and self.recipe.bits == 4 and size >= budgets.KERNEL_WEIGHTS

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.architectures.families import HEAD, family_of
+from quantkit.architectures.blocks import VISION
+from quantkit.architectures.families import anatomy_of
 from quantkit.architectures.presets import find_preset
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import FLOATS, Checkpoint
@@ -34,14 +35,14 @@ class Outline:
 
     def as_source(self) -> Checkpoint | None:
         """What `quantize` would read, or None if it has integer weights already. Its tensors cannot be read."""
-        kept = {name: own for name, own in self.tensors.items() if name.endswith((".weight", ".bias"))}
+        kept = {name: own for name, own in self.tensors.items() if "scale" not in name.rpartition(".")[2]}
         tensors = {name: replace(own, dtype=BFLOAT16) if own.dtype == FLOAT8 else own for name, own in kept.items()}
         packed = any(name.endswith((".qweight", ".weight_packed")) for name in self.tensors)
         if packed or any(own.dtype not in FLOATS for name, own in tensors.items() if name.endswith(".weight")):
             return None
-        family = family_of(self.config)
-        if family.setting(self.config, "tie_word_embeddings") and f"{family.embedding}.weight" in tensors:
-            tensors.pop(f"{HEAD}.weight", None)
+        model = anatomy_of(self.config)
+        if model["tie_word_embeddings"] and f"{model.embedding}.weight" in tensors:
+            tensors.pop(f"{model.head}.weight", None)
         return Checkpoint.of(self.files, self.config, tensors)
 
 
@@ -60,10 +61,18 @@ def outline(model: Location, revision: str | None = None, presets: bool = True) 
 
 def implied_tensors(config: dict[str, Any]) -> dict[str, StoredTensor]:
     """The tensors that transformers would save."""
-    from quantkit.backends.network import empty_model
+    import torch
+    from transformers import AutoModelForImageTextToText
 
-    family, dtype = family_of(config), DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
-    shapes = {name: tuple(own.shape) for name, own in empty_model(config, "config.json").state_dict().items()}
-    if family.setting(config, "tie_word_embeddings"):
-        del shapes[f"{HEAD}.weight"]
+    from quantkit.backends.network import empty_model, parsed_config
+
+    model, dtype = anatomy_of(config), DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
+    tensors = empty_model(model, "config.json")[0].state_dict()
+    if model["tie_word_embeddings"]:
+        del tensors[f"{model.head}.weight"]
+    if model.wrapped:
+        with torch.device("meta"):
+            whole = AutoModelForImageTextToText.from_config(parsed_config(config))
+        tensors |= {model.canonical(name): own for name, own in whole.state_dict().items() if VISION.match(name)}
+    shapes = {name: tuple(own.shape) for name, own in tensors.items()}
     return {name: StoredTensor(Path(), 0, dtype or np.dtype(np.float32), shape) for name, shape in shapes.items()}

@@ -16,11 +16,12 @@ from quantkit.evaluation.divergence import compare
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Files
 from quantkit.formats.output import SCRATCH, write_json
-from quantkit.formats.writer import Writer
+from quantkit.formats.writer import OUTSIDE, Writer
 from quantkit.inference.runner import Runner
 from quantkit.pipeline.autoround import AutoRoundDriver
 from quantkit.pipeline.budgets import FISHER_TOKENS
 from quantkit.pipeline.driver import Driver
+from quantkit.pipeline.results import Results
 from quantkit.pipeline.run import Plan, Run
 from quantkit.pipeline.sensitivity import residual_metrics
 from quantkit.pipeline.snapshots import Snapshots
@@ -32,7 +33,7 @@ from quantkit.workflows.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-OUTCOME, FALLBACKS, ROWS = "outcome.json", "fallbacks.json", "rows.json"
+OUTCOME, ROWS = "outcome.json", "rows.json"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Outcome:
     tokens: int
     resumed_blocks: int
     fallbacks: list[str]
+    starved_experts: list[str]
     quality: dict[str, Any] | None
 
 
@@ -85,10 +87,10 @@ class Passes:
         source = self.writer.source
         if finished := self.team.from_leader(Files(folder).json(OUTCOME)):
             return replace(Outcome(**finished), resumed_blocks=source.blocks)
-        outcome = self._through_blocks(self._driver(recipe, rows), folder)
+        results = Results(self.writer, folder, self.team)
+        outcome = self._through_blocks(self._driver(recipe, rows), results)
+        results.close(OUTSIDE.block)  # only now, since the driver has the head mapped
         if self.team.leads:
-            for shard in set(self.writer.shards) - set(range(source.blocks)):
-                self.writer.write(folder, shard, source.quantized)
             write_json(folder / OUTCOME, asdict(outcome))
         return outcome
 
@@ -105,23 +107,20 @@ class Passes:
                 driver.run.metrics.add(name)
         return driver
 
-    def _through_blocks(self, driver: Driver, folder: Path) -> Outcome:
+    def _through_blocks(self, driver: Driver, results: Results) -> Outcome:
         """Blocks that an earlier run finished after its last snapshot are replayed, to rebuild the streams."""
-        writer, team, run, blocks = self.writer, self.team, driver.run, self.writer.source.blocks
-        missing = (block for block in range(blocks) if not (folder / writer.shard_name(block)).exists())
-        finished, snapshots = team.from_leader(next(missing, blocks)), Snapshots(run, folder)
-        run.fallbacks += Files(folder).json(FALLBACKS).get("linears", [])
+        blocks, finished, snapshots = (
+            self.writer.source.blocks,
+            results.finished_blocks,
+            Snapshots(driver.run, results.folder),
+        )
         for block in range(snapshots.restore(finished), blocks):
             self.progress("Quantizing", block, blocks)
-            known = team.from_leader(writer.written(folder, block) if team.leads and block < finished else None)
-            weights = driver.quantize_block(block, known)
-            if known is None and team.leads:
-                write_json(folder / FALLBACKS, {"linears": run.fallbacks})
-                writer.write(folder, block, weights.__getitem__)
-            del known, weights
+            driver.quantize_block(block, results)
             snapshots.save_if_due(block + 1)
         self.progress("Quantizing", blocks, blocks)
-        return Outcome(run.tokens, finished, list(dict.fromkeys(run.fallbacks)), self._quality(driver))
+        quality = self._quality(driver)
+        return Outcome(driver.run.tokens, finished, sorted(results.fallbacks), sorted(results.starved), quality)
 
     def _quality(self, driver: Driver) -> dict[str, Any] | None:
         own = [compare(original, result, tokens) for tokens, original, result in driver.held_out_logits()]

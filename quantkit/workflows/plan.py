@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from quantkit.architectures.anatomy import Anatomy
 from quantkit.architectures.attention import AttentionShape
-from quantkit.backends.footprint import RUNNING_BYTES, decoded_bytes
+from quantkit.architectures.families import anatomy_of
+from quantkit.backends.footprint import RUNNING_BYTES, Footprint
 from quantkit.errors import QuantkitError, gigabytes, require_at_least, require_choice
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Location
@@ -73,15 +75,15 @@ def plan(
     require_choice("--kv-bits", kv_bits, (16, 8))
     names = list(GPUS) if gpu is None else [_gpu_name(gpu)]
     chosen, found = chosen_recipe(recipe, overrides), outline(model, revision)
-    attention, source = AttentionShape.read(found.config), found.as_source()
+    anatomy = anatomy_of(found.config)
+    attention, source = AttentionShape.read(anatomy), found.as_source()
     forecast = _forecast(source, chosen, tp) if source else None
     size, context = (
         forecast.checkpoint_bytes if forecast else found.size,
-        context or min(USUAL_CONTEXT, attention.context),
+        context or min(USUAL_CONTEXT, anatomy.context),
     )
     kv = batch_size * attention.cache_bytes(context, kv_bits)
-    bits = chosen.bits if source else (found.config.get("quantization_config") or {}).get("bits", 4)
-    read = decoded_bytes(found.config, source.tensors if source else found.tensors, size, narrow=bits <= 4)
+    footprint = forecast.footprint if forecast else _stored_footprint(anatomy, found)
 
     from quantkit.kernels.bandwidth import memory_bandwidth
 
@@ -90,17 +92,26 @@ def plan(
         download_bytes=found.download,
         context=context,
         kv_bytes=kv,
-        generate_ram_bytes=int(RUNNING_BYTES + read + kv * (1 + 32 / kv_bits / attention.head_dim)),
-        decode_tokens_per_s=memory_bandwidth(physical_cores()) / read,
+        generate_ram_bytes=int(RUNNING_BYTES + footprint.held + kv * (1 + 32 / kv_bits / attention.head_dim)),
+        decode_tokens_per_s=memory_bandwidth(physical_cores()) / footprint.read,
         gpus={name: _gpu_count(GPUS[name], size, kv, attention) for name in names},
     )
     result = _with_quantizing(result, forecast, tp) if forecast else result
     remarks = [*result.remarks, *shortfalls(found, forecast)]
     if result.generate_ram_bytes > (free := available_memory()):
-        remarks.append(f"Generating at this context does not fit in the {gigabytes(free)} that are free here.")
-    if context > attention.context:
-        remarks.append(f"This model's config allows only {attention.context:,} tokens of context.")
+        paging = " Experts would be read from disk as they are needed." * (
+            result.generate_ram_bytes - footprint.experts < free
+        )
+        remarks.append(f"Generating at this context does not fit in the {gigabytes(free)} that are free here.{paging}")
+    if context > anatomy.context:
+        remarks.append(f"This model's config allows only {anatomy.context:,} tokens of context.")
     return replace(result, remarks=tuple(remarks))
+
+
+def _stored_footprint(anatomy: Anatomy, found: Outline) -> Footprint:
+    tensors = {anatomy.canonical(name): tensor for name, tensor in found.tensors.items()}
+    narrow = (found.config.get("quantization_config") or {}).get("bits", 4) <= 4
+    return Footprint.of(anatomy, {name: own.nbytes for name, own in tensors.items()}, tensors, narrow)
 
 
 def _gpu_name(given: str) -> str:

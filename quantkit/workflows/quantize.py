@@ -35,6 +35,7 @@ class Quantized(Exported):
     calibration_tokens: int
     resumed_blocks: int
     fallbacks: list[str]  # linears that were rounded to nearest, because their statistics were unusable
+    starved_experts: list[str]  # those that saw too few tokens, and were rounded on other experts' too
     held_out: dict[str, Any] | None
 
 
@@ -109,6 +110,7 @@ def quantize(
         calibration_tokens=outcome.tokens,
         resumed_blocks=outcome.resumed_blocks,
         fallbacks=outcome.fallbacks,
+        starved_experts=outcome.starved_experts,
         held_out=outcome.quality,
     )
 

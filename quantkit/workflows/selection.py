@@ -1,9 +1,9 @@
 """Decide, before any work, which linears a recipe quantizes and how, and whether the result will load."""
 
 import logging
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from quantkit.architectures.families import HEAD
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.formats import engines
 from quantkit.formats.checkpoint import Checkpoint
@@ -21,23 +21,25 @@ GROUP_SIZES = (128, 64, 32)
 def select(source: Checkpoint, recipe: Recipe, tp: int) -> tuple[str, Contents]:
     """Return the output's format and contents."""
     require_at_least("--tp", tp, 1)
-    family = source.family
-    groups = [
-        group
-        for block in range(source.blocks)
-        for *inputs, output in (family.linears(block, branch) for branch in family.branches)
-        for group in (inputs, [output])
-    ]
-    skipped = _skipped(groups, recipe.skip)
+    source.require_complete()
+    model, family = source.anatomy, source.anatomy.family
+    groups = [group for branch in model.branches for group in branch.groups]
+    unusual = bool(model.routers) or model.is_recurrent
+    if unusual and recipe.method == "autoround":
+        raise QuantkitError("The autoround method takes neither experts nor recurrent layers. Use gptq.")
+    # vLLM reorders Llama 4's queries and keys on loading, and knows how only for symmetric compressed-tensors.
+    misread = model.kind == "llama4_text" and not (recipe.symmetric and recipe.format in ("auto", "compressed-tensors"))
+    skipped = _skipped(groups, recipe.skip + ["q_proj"] * misread, source.contents.dense)
     shapes = {name: source.linear_shape(name) for group in groups for name in group if name not in skipped}
     if not shapes:
         raise QuantkitError("--skip matches every linear, so nothing is left to quantize.")
     scheme = recipe.scheme(_group_size(shapes, recipe, tp))
     packed = {name: PackedLinear(rows, columns, scheme) for name, (rows, columns) in sorted(shapes.items())}
-    contents = Contents(packed, tuple(sorted([*skipped, HEAD])))
+    contents = Contents(packed, tuple(name for name in source.contents.dense if name not in packed))
     kind = recipe.format
     if kind == "auto":
         plain = scheme.symmetric and scheme.activations == "unquantized" and recipe.target_bits is None
+        plain = plain and not unusual and not model.wrapped
         kind = "gptq" if plain or family.transposed else "compressed-tensors"
     if recipe.quantize_activations and family.transposed:
         raise QuantkitError("No format holds gpt2's layers with quantized activations. Use --recipe int8.")
@@ -54,15 +56,15 @@ def _matches(name: str, pattern: str) -> bool:
     return any(fnmatchcase(name, form) for own in (pattern, f"*.{pattern}") for form in (own, f"{own}.*"))
 
 
-def _skipped(groups: list[list[str]], patterns: list[str]) -> set[str]:
+def _skipped(groups: list[list[str]], patterns: list[str], every: Sequence[str]) -> set[str]:
     names = [name for group in groups for name in group]
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in [*names, HEAD]):
+        if not any(_matches(name, pattern) for name in every):
             raise QuantkitError(f"--skip {pattern!r} matches no linear. They have names like {names[-1]}.")
     asked = {name for name in names if any(_matches(name, pattern) for pattern in patterns)}
     skipped = {name for group in groups if asked & set(group) for name in group}
     if extra := sorted(skipped - asked):
-        log.warning(f"Engines fuse linears that share an input, so {len(extra)} more are skipped, such as {extra[0]}.")
+        log.warning(f"Engines fuse some linears with others, so {len(extra)} more are skipped, such as {extra[0]}.")
     return skipped
 
 
