@@ -23,14 +23,17 @@ def draw(results, path):
         for axes, x in ((by_time, own["seconds"]), (by_size, own["bits_per_weight"])):
             point = x, own["kl"]["mean"]
             axes.plot(*point, "o", color=colour, markerfacecolor="white" if "note" in own else colour)
-            axes.annotate(name, point, (6, -3), textcoords="offset points", fontsize=8, color=colour)
+            label = f"{name} ({own['bits_per_weight']:.2f} bits)" if axes is by_time else name
+            axes.annotate(
+                label, point, (6, 1 if "note" in own else -5), textcoords="offset points", fontsize=8, color=colour
+            )
     by_time.set(xscale="log", yscale="log", xlabel="Seconds to quantize", ylabel="KL to the original (lower is better)")
     by_size.set(xlabel="Bits per weight")
     by_time.set_yticks(ticks := [0.03, 0.05, 0.1, 0.2, 0.3], map(str, ticks))
     by_time.tick_params(axis="y", which="minor", labelleft=False)
     for axes in (by_time, by_size):
         low, high = axes.get_xlim()
-        axes.set_xlim(low, high * (2.5 if axes is by_time else 1.1))  # room for the labels
+        axes.set_xlim(low, high * (4.5 if axes is by_time else 1.15))  # room for the labels
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantkit"}):

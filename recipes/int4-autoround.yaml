@@ -1,4 +1,4 @@
-description: The auto-round package with its default settings, a block at a time. Far slower than int4.
+description: The auto-round package with its default settings, a block at a time. Alone it gets 0.089 in about 43 minutes.
 method: autoround
 bits: 4
 group_size: auto

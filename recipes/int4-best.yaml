@@ -1,4 +1,4 @@
-description: Best.
+description: A second pass on four times the tokens, for a KL of 0.051 in 23 minutes. Also needs the int4 model's memory.
 method: gptq
 bits: 4
 group_size: auto

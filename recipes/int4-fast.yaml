@@ -1,4 +1,4 @@
-description: The default method on a quarter of the tokens, for a KL of 0.085 in 72 s.
+description: The default method on a sixteenth of the tokens, for a KL of 0.085 in 39 s.
 method: gptq
 bits: 4
 group_size: auto

@@ -1,4 +1,4 @@
-description: The default. Corrected GPTQ in symmetric int4. SmolLM2-135M gets a KL of 0.072 in 203 s on two cores.
+description: The default. Corrected GPTQ in symmetric int4. SmolLM2-135M gets a KL of 0.064 in 219 s on two cores.
 method: gptq
 bits: 4
 group_size: auto

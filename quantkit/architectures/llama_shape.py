@@ -90,8 +90,12 @@ class LlamaShape:
 
     def window(self, block: int) -> int | None:
         """How many tokens a sliding attention sees."""
-        window = self.model.declared("sliding_window")
-        return window if window and self.model.family.slides(self.model, block) else None
+        model = self.model
+        return (
+            model.size("sliding_window")
+            if model.declared("sliding_window") and model.family.slides(model, block)
+            else None
+        )
 
     def rope(self, block: int) -> Rope | None:
         model = self.model
@@ -106,13 +110,17 @@ class LlamaShape:
         share = model.declared("partial_rotary_factor") and settings.get(
             "partial_rotary_factor", model["partial_rotary_factor"]
         )
-        return Rope(settings, int(self.head_dim * (share or 1)), model.size("max_position_embeddings"))
+        return Rope(settings, int(self.head_dim * min(max(share or 1, 0), 1)), model.size("max_position_embeddings"))
 
     def chunk(self, block: int) -> int | None:
         """Attention stays within spans of this many tokens."""
         usual = "chunked_attention" if self.rope(block) else "full_attention"
-        chunk = self.model.declared("attention_chunk_size")
-        return chunk if chunk and self.model.listed("layer_types", block, usual) == "chunked_attention" else None
+        if (
+            self.model.declared("attention_chunk_size")
+            and self.model.listed("layer_types", block, usual) == "chunked_attention"
+        ):
+            return self.model.size("attention_chunk_size")
+        return None
 
     def width(self, branch: Branch, part: Part) -> int:
         """Of what a feed-forward part's output linear reads."""

@@ -54,10 +54,6 @@ class Files:
     def find(self, name: str) -> Path | None:
         return self.folder / name if (self.folder / name).is_file() else None
 
-    def has(self, name: str) -> bool:
-        """Without downloading it."""
-        return self.find(name) is not None
-
     def remote_header(self, shard: str) -> dict[str, Any] | None:
         """The header of a shard that is not on this machine."""
         return None
@@ -130,9 +126,6 @@ class HubFiles(Files):
 
     def find(self, name: str) -> Path | None:
         return super().find(name) or self._download(name, self.folder.name)
-
-    def has(self, name: str) -> bool:
-        return super().find(name) is not None or self.remote_header(name) is not None
 
     def remote_header(self, shard: str) -> dict[str, Any] | None:
         from huggingface_hub import errors, parse_safetensors_file_metadata

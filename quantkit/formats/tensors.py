@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -123,16 +124,18 @@ def flush(path: Path) -> None:
 def read_tensors(files: Files, download: bool = True) -> dict[str, StoredTensor]:
     """Without `download`, only the headers of a Hub model's missing shards are fetched, and they cannot be read."""
     # As in transformers, a single file wins over an index.
-    weight_map = {} if files.has(SINGLE) else files.json(INDEX).get("weight_map", {})
+    header_of = cache(lambda shard: None if download else files.remote_header(shard))
+    single = header_of(SINGLE) is not None or files.find(SINGLE)
+    weight_map = {} if single else files.json(INDEX).get("weight_map", {})
     if not isinstance(weight_map, dict):
         raise QuantkitError(f"{INDEX} in {files} has no usable weight_map.")
     for shard in weight_map.values():
         if not isinstance(shard, str) or Path(shard).name != shard:
             raise QuantkitError(f"{INDEX} in {files} names {shard!r}, which is not a file of that folder.")
-    shards = sorted(set(weight_map.values())) or [_lone_shard(files)]
+    shards = sorted(set(weight_map.values())) or [SINGLE if single else _lone_shard(files)]
 
     def read(shard: str) -> dict[str, StoredTensor]:
-        if not download and (header := files.remote_header(shard)) is not None:
+        if (header := header_of(shard)) is not None:
             return _described(files.folder / shard, header, 0)
         if not (path := files.find(shard)):
             raise QuantkitError(f"{files} lacks the shard {shard}. Download or copy it again.")
@@ -147,7 +150,7 @@ def read_tensors(files: Files, download: bool = True) -> dict[str, StoredTensor]
 
 def _lone_shard(files: Files) -> str:
     """Early GPTQ uploads name their one file freely."""
-    found = [SINGLE] if files.has(SINGLE) else [name for name in files.names() if name.endswith(".safetensors")]
+    found = [name for name in files.names() if name.endswith(".safetensors")]
     if len(found) > 1:
         raise QuantkitError(f"{files} has several .safetensors files and no {INDEX}. Restore the index, or keep one.")
     if not found:
