@@ -1,7 +1,6 @@
-description: int4 experts, with q, k and v in 16 bits so that SGLang loads it too, on four times the tokens for its 128 experts.
+description: The default method on four times the tokens, since it has 128 experts to reach, for a checkpoint of 214 GB.
 method: gptq
 bits: 4
 group_size: 128
 format: compressed-tensors
-skip: [q_proj, k_proj, v_proj]
 samples: 512

@@ -1,7 +1,6 @@
-description: int4 experts, with q, k and v in 16 bits so that SGLang loads it too.
+description: The default method in groups of 128, as compressed-tensors, for a checkpoint of 63 GB.
 method: gptq
 bits: 4
 group_size: 128
 format: compressed-tensors
-skip: [q_proj, k_proj, v_proj]
 samples: 128

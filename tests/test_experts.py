@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,10 +12,13 @@ import torch
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.architectures.modules import as_tensor
 from quantkit.backends import cpu
-from quantkit.formats import writer
+from quantkit.formats import compressed_tensors, writer
 from quantkit.formats.checkpoint import Checkpoint
+from quantkit.methods.rtn import round_to_nearest
 from quantkit.pipeline import shelf
+from quantkit.weights import Scheme
 from tests.test_families import LLAMA4, MAVERICK, QWEN_MOE, usual_error
 from tests.test_output import Killed
 from tests.tiny import (
@@ -75,7 +79,7 @@ def test_the_reported_kl_is_that_of_the_models_own_routing(scout, scout_int4):
         ("llama4_text", MAVERICK, "fp8"),
         ("mixtral", {"num_local_experts": 4}, "int4"),
         ("qwen3_moe", QWEN_MOE, "int4"),
-        ("gemma3", {"head_dim": 64}, "llama-4-scout"),
+        ("gemma3", {"head_dim": 64}, "int4"),
     ],
 )
 def test_the_export_loads_in_transformers(family, changes, recipe, rows, tmp_path):
@@ -96,14 +100,24 @@ def test_an_fp8_release_is_a_source(scout, rows, tmp_path):
 
 
 def test_check_knows_the_engines_rules_for_llama_4(scout, scout_int4, tmp_path):
-    assert quantkit.check(scout_int4).loads
-    assert "would be garbage" in str(quantkit.check(scout_int4, "sglang").problems[0])
+    assert all(quantkit.check(scout_int4, engine).loads for engine in ("vllm", "sglang"))
     gptq = quantkit.export(scout_int4, tmp_path / "gptq", "gptq").output
-    assert "would be garbage" in str(quantkit.check(gptq).problems[0])
     assert "only from compressed-tensors" in str(quantkit.check(gptq, "transformers").problems[0])
-    for options in ({"recipe": "llama-4-scout"}, {"symmetric": False}):
-        out = quantkit.quantize(scout, tmp_path / "out", method="rtn", **options).output
-        assert all(quantkit.check(out, engine).loads for engine in ("vllm", "sglang"))
+    # As another tool would write it, with quantized queries, keys and values.
+    tensors, foreign = tensors_of(scout_int4), shutil.copytree(scout_int4, tmp_path / "foreign")
+    for name in [
+        name.removesuffix(".weight")
+        for name in tensors
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+    ]:
+        if name.startswith("language_model"):
+            weight = round_to_nearest(as_tensor(tensors.pop(f"{name}.weight")), Scheme(4, 128))
+            tensors |= {f"{name}.{key}": own for key, own in compressed_tensors.tensors(weight, None).items()}
+    replace_tensors(foreign, tensors)
+    assert quantkit.check(foreign).loads
+    assert "would be garbage" in str(quantkit.check(foreign, "sglang").problems[0])
+    with pytest.raises(QuantkitError, match="silently misread"):
+        quantkit.export(foreign, tmp_path / "awq", "awq")
     with pytest.raises(QuantkitError, match="neither experts"):
         quantkit.quantize(scout, tmp_path / "out", method="autoround")
 
@@ -172,6 +186,6 @@ def test_plan_knows_llama_4(monkeypatch):
     monkeypatch.setattr("quantkit.kernels.bandwidth.MOST_BYTES", 2**22)
     monkeypatch.setattr("quantkit.pipeline.rates.WIDTH", 512)
     fp8, int4 = (quantkit.plan("llama-4-maverick", own, context=430_000, gpu="H100") for own in ("fp8", "int4"))
-    assert fp8.checkpoint_bytes == pytest.approx(404e9, rel=0.01)
+    assert fp8.checkpoint_bytes == pytest.approx(406e9, rel=0.01)
     assert (fp8.kv_bytes, fp8.gpus["H100"]) == (430_000 * 192 * 1024, 8)
-    assert int4.checkpoint_bytes == pytest.approx(211e9, rel=0.01)
+    assert int4.checkpoint_bytes == pytest.approx(214e9, rel=0.01)

@@ -103,7 +103,7 @@ def _family(engine: str, candidate: Candidate) -> Iterator[Problem]:
         yield Problem(
             f"{name} reorders Llama 4's queries and keys as it loads them, but not tensors like these, so the output "
             "would be garbage.",
-            "Quantize with `--skip q_proj`.",
+            REQUANTIZE,
         )
 
 

@@ -36,6 +36,9 @@ def obstacle(kind: str, contents: Contents, source: Checkpoint) -> str | None:
         return gguf_tensors.obstacle(contents, source)
     if source.known and source.known.family.transposed and kind in ("awq", "compressed-tensors"):
         return "its loaders do not take gpt2's Conv1D layers"
+    llama4 = source.known and source.known.kind == "llama4_text"
+    if llama4 and kind != "compressed-tensors" and any(name.endswith(".q_proj") for name in contents.packed):
+        return "engines would silently misread Llama 4's quantized queries and keys in it"
     return FOLDER_FORMATS[kind].obstacle(contents)
 
 

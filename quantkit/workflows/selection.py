@@ -27,9 +27,10 @@ def select(source: Checkpoint, recipe: Recipe, tp: int) -> tuple[str, Contents]:
     unusual = bool(model.routers) or model.is_recurrent
     if unusual and recipe.method == "autoround":
         raise QuantkitError("The autoround method takes neither experts nor recurrent layers. Use gptq.")
-    # vLLM reorders Llama 4's queries and keys on loading, and knows how only for symmetric compressed-tensors.
-    misread = model.kind == "llama4_text" and not (recipe.symmetric and recipe.format in ("auto", "compressed-tensors"))
-    skipped = _skipped(groups, recipe.skip + ["q_proj"] * misread, source.contents.dense)
+    misread = ["q_proj", "k_proj", "v_proj"] if model.kind == "llama4_text" else []
+    if misread:
+        log.info("Llama 4's q, k and v stay in 16 bits: engines reorder them on loading, and garble quantized ones.")
+    skipped = _skipped(groups, recipe.skip + misread, source.contents.dense)
     shapes = {name: source.linear_shape(name) for group in groups for name in group if name not in skipped}
     if not shapes:
         raise QuantkitError("--skip matches every linear, so nothing is left to quantize.")
