@@ -61,12 +61,12 @@ def test_our_tokenizer_agrees_with_transformers(model):
         assert ours.encode_chat(messages, reply=True) == expected
 
 
-def test_gpt2_runs_on_the_kernels_inside_transformers_modules(tmp_path):
+def test_gpt2_runs_in_the_fused_step(tmp_path):
     tokens = Tokenizer(Checkpoint(GPT2).files).encode(TEXT)
     assert relative_error(our_logits(GPT2, tokens), transformers_logits(GPT2, tokens)) < 1e-3
     quantkit.quantize(GPT2, tmp_path, samples=4, held_out_tokens=0)
     result = quantkit.evaluate(tmp_path, GPT2, backend="cpu", samples=1)
-    assert "int4, in transformers' modules" in result.kernel
+    assert "int4, fused step" in result.kernel
     assert 0 < result.kl < 0.15
     assert np.isclose(result.perplexity, result.original_perplexity, rtol=0.2)
     assert quantkit.load(tmp_path).generate("One, two, three, four,", max_new_tokens=2).text == " five,"

@@ -78,7 +78,7 @@ def _multiply(slots: np.ndarray, products: Sequence[Product], workers: Workers, 
             out.zero_()
         out.add_(result, alpha=product.factor)
         if product.bias is not None:
-            out.add_(torch.from_numpy(product.bias[here]), alpha=product.factor)
+            out.add_(torch.from_numpy(product.bias[here].astype(np.float32)), alpha=product.factor)
 
     before = torch.get_num_threads()
     torch.set_num_threads(1)
