@@ -7,12 +7,12 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-PROMPT, NEW_TOKENS = 512, 2
+PROMPT, NEW_TOKENS = 512, 1
 torch.set_num_threads(int(sys.argv[2]))
 dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32  # emulated bf16 would slow it down
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="cpu", dtype=dtype)
+model.to(dtype)  # it forces float16, which is slower still on a CPU without instructions for it
 with torch.inference_mode():
-    model(torch.tensor([[100]]))
     start = time.perf_counter()
     cache = model(torch.randint(100, 30000, (1, PROMPT)), logits_to_keep=1).past_key_values
     prefilled = time.perf_counter()
