@@ -1,10 +1,12 @@
 """The processes that torchrun started, working on one job. Alone, a process is a team of one and needs no torch."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -63,7 +65,9 @@ def joined() -> Iterator[Team]:
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ["WORLD_SIZE"]) == 1:
         yield ALONE
         return
+    import_module("torch.distributed.nn")  # imported later, its default arguments would keep the group's threads alive
     _distributed().init_process_group("gloo", timeout=PATIENCE)
     yield Team(*(int(os.environ[key]) for key in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
-    _distributed().barrier()  # or gloo's thread may free the last message as Python shuts down, which aborts
+    _distributed().barrier()
     _distributed().destroy_process_group()
+    time.sleep(0.2)  # a thread of gloo's that is still freeing its last message as Python shuts down aborts the process
