@@ -26,7 +26,7 @@ LEAD = 1.2  # by which it must win, so that noise does not decide
 
 
 def is_worthwhile(rows: int, weights: int, workers: Workers) -> bool:
-    return "amx-bf16" in cpu_features() and rows >= LEAST_ROWS and rows * weights >= LEAST_PRODUCTS and wins(workers)
+    return rows >= LEAST_ROWS and rows * weights >= LEAST_PRODUCTS and "amx-bf16" in cpu_features() and wins(workers)
 
 
 def wins(workers: Workers) -> bool:

@@ -11,7 +11,6 @@ from quantkit.pipeline.run import Run
 
 LEAST_SECONDS = 60.0  # between two
 MOST_SHARE = 0.02  # of the run's time
-STREAMS = ("exact", "noisy")
 
 
 class Snapshots:
@@ -33,7 +32,7 @@ class Snapshots:
             return
         (partial := self.folder / "partial").mkdir(parents=True, exist_ok=True)
         for chunk in self.run.chunks:
-            save_file({stream: chunk[stream] for stream in STREAMS}, partial / str(chunk.number))
+            save_file({stream: chunk[stream] for stream in self.run.streams}, partial / str(chunk.number))
             flush(partial / str(chunk.number))
         self._remove(self.folder / str(blocks))
         partial.rename(self.folder / str(blocks))
