@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo test lint interop
+.PHONY: setup demo test lint interop gpu-check
 
 setup: .venv/.installed
 
@@ -27,3 +27,10 @@ lint: setup
 
 interop: setup
 	$(BIN)/pytest interop --verbose
+
+# It installs nothing, so that it runs without a network. For exllamav2, gptqmodel_ext/ may lie in .cache/gpu.
+gpu-check: export PYTHONPATH := .cache/gpu:$(PYTHONPATH)
+gpu-check:
+	$(PYTHON) -c "from quantkit.backends import require_available; require_available('cuda')"
+	$(PYTHON) -m pytest tests/test_gpu_kernels.py tests/test_gpu_hardware.py -k "not compile"; \
+	tested=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tested

@@ -38,6 +38,11 @@ def write_model(config, folder):
     write_json(folder / "config.json", config)
 
 
+def write_rows(path, config, count, length):
+    tokens = np.random.default_rng(0).integers(config.get("text_config", config)["vocab_size"], size=(count, length))
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in tokens.tolist()), encoding="ascii")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=[name for name, own in PRESETS.items() if own.config])
@@ -48,12 +53,7 @@ def main():
     config, (model, out, rows) = PRESETS[args.preset].config, (args.folder / own for own in ("model", "out", "r.jsonl"))
     depth = {"num_hidden_layers": args.blocks}
     write_model(config | ({"text_config": config["text_config"] | depth} if "text_config" in config else depth), model)
-    tokens = (
-        np.random.default_rng(0)
-        .integers(config.get("text_config", config)["vocab_size"], size=(args.rows, 512))
-        .tolist()
-    )
-    rows.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in tokens), encoding="ascii")
+    write_rows(rows, config, args.rows, 512)
     planned, start = quantkit.plan(model, calibration=rows, held_out_tokens=0, context=64), time.perf_counter()
     peak = int(output_of(sys.executable, "-c", QUANTIZE, model, out, rows))
     seconds, size = time.perf_counter() - start, sum(path.stat().st_size for path in out.iterdir())

@@ -20,7 +20,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parent / ".cache" / "interop"
-NAMES = ("gptqmodel", "auto-round", "llm-compressor", "auto-gptq", "vllm", "llama-cpp", "openvino")
+NAMES = ("gptqmodel", "auto-round", "llm-compressor", "auto-gptq", "vllm", "llama-cpp", "openvino", "exllamav2")
 
 LLAMA_CPP_PYTHON = "0.3.38"
 LLAMA_CPP_TOOLS = ("bench", "batched-bench", "quantize", "completion", "imatrix", "perplexity", "tokenize")

@@ -7,25 +7,29 @@ from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
     from quantkit.evaluation.bench import bench
-    from quantkit.evaluation.divergence import evaluate
-    from quantkit.inference.model import load
+    from quantkit.evaluation.evaluate import evaluate
+    from quantkit.inference.loading import load
+    from quantkit.server import serve
+    from quantkit.workflows.calibrate import calibrate
     from quantkit.workflows.check import check
     from quantkit.workflows.export import export
     from quantkit.workflows.plan import plan
     from quantkit.workflows.quantize import quantize
 
-__version__ = "0.2.0"
-__all__ = ["QuantkitError", "bench", "check", "evaluate", "export", "load", "plan", "quantize"]
+__version__ = "0.3.0"
+__all__ = ["QuantkitError", "bench", "calibrate", "check", "evaluate", "export", "load", "plan", "quantize", "serve"]
 
 # Imported on first use: torch alone takes longer to import than most commands take to start.
 _HOMES = {
     "bench": "evaluation.bench",
+    "calibrate": "workflows.calibrate",
     "check": "workflows.check",
-    "evaluate": "evaluation.divergence",
+    "evaluate": "evaluation.evaluate",
     "export": "workflows.export",
-    "load": "inference.model",
+    "load": "inference.loading",
     "plan": "workflows.plan",
     "quantize": "workflows.quantize",
+    "serve": "server",
 }
 
 

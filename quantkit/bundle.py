@@ -8,4 +8,6 @@ _ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.pa
 
 RECIPES = _ROOT / "recipes"
 CORPUS = _ROOT / "calibration" / "corpus.jsonl"
+PROMPTS = _ROOT / "calibration" / "prompts.yaml"
+QUESTIONS = _ROOT / "calibration" / "questions.txt"
 HELD_OUT = _ROOT / "calibration" / "held-out.jsonl"

@@ -2,10 +2,22 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class QuantkitError(Exception):
     """Something that the user can put right. The message names the cause and the remedy."""
+
+
+class TooLongError(QuantkitError):
+    """A text does not fit the model's context, or the memory for its KV cache."""
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise QuantkitError(
+            f'{what} needs {" and ".join(missing)}. Run `pip install ".[{extra}]"` in quantkit\'s folder.'
+        )
 
 
 def require_choice(what: str, value: object, choices: Collection[object]) -> None:

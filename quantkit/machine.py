@@ -48,6 +48,11 @@ def available_memory() -> int:
     return max(available, 0)
 
 
+def cache_root() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("QUANTKIT_CACHE") or Path(shared, "quantkit"))
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed pages that lie between live ones, and over many blocks those add up."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):

@@ -15,7 +15,7 @@ import numpy as np
 PER_CHANNEL = -1
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
-FLOAT8_MAX = 448.0
+FLOAT8_MAX, FLOAT16_MAX = 448.0, 65504.0
 
 Number = Literal["int", "float"]
 Activations = Literal["unquantized", "dynamic", "static"]
@@ -41,6 +41,11 @@ class Scheme:
     @property
     def top(self) -> int:
         return 2**self.bits - 1
+
+    @property
+    def has_kernel(self) -> bool:
+        """FP8, and groups that no vector of 16 divides, are widened to 16 bits for multiplying."""
+        return self.number == "int" and max(self.group_size, 0) % 16 == 0
 
     def group_width(self, columns: int) -> int:
         return columns if self.group_size == PER_CHANNEL else self.group_size
@@ -75,6 +80,11 @@ class QuantizedWeight:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.words), self.words.shape[1] * 32 // self.scheme.bits
+
+    @property
+    def has_kernel(self) -> bool:
+        """Kernels hold scales in float16."""
+        return self.scheme.has_kernel and bool(np.abs(self.scales.astype(np.float32)).max() <= FLOAT16_MAX)
 
     def codes(self) -> np.ndarray:
         return unpack(self.words, self.scheme.bits)

@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 import sys
 from types import SimpleNamespace
@@ -8,8 +9,11 @@ from hypothesis import settings
 
 import quantkit
 from quantkit.cli import main
+from quantkit.kernels.gpu import why_no_gpu
 from tests.tiny import make_model, random_tokens, write_lines
 
+if why_no_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -72,7 +72,7 @@ def test_a_merged_adapter_matches_peft(tmp_path, family, changes, settings, adde
 def test_eval_tells_how_much_of_the_tuning_survived(cli, tiny, tmp_path):
     tuned(tiny, adapter := tmp_path / "adapter", target_modules="all-linear")
     assert cli("quantize", tiny, "-o", tmp_path / "out", "--adapter", adapter, "--recipe", "int8").status == 0
-    kls = [quantkit.evaluate(own, tiny, adapter=adapter, samples=1).kl for own in (tmp_path / "out", tiny)]
+    kls = [quantkit.evaluate(own, tiny, adapter=adapter, samples=1, replies=0).kl for own in (tmp_path / "out", tiny)]
     assert kls[0] < 0.05 * kls[1]
     assert "is an adapter" in cli("quantize", adapter, "-o", tmp_path / "other").err
 
@@ -109,7 +109,7 @@ def test_an_fp8_model_is_a_source(tiny, rows, tmp_path):
     assert not [name for name in Checkpoint(tmp_path / "out").tensors if "weight_scale" in name]
     for name, matrix in expanded(tmp_path / "out").items():
         assert relative_error(matrix, expanded(fp8)[name]) < 0.01
-    assert quantkit.evaluate(tmp_path / "out", fp8, samples=1).kl < 1e-3
+    assert quantkit.evaluate(tmp_path / "out", fp8, samples=1, replies=0).kl < 1e-3
     assert quantkit.quantize(fp8, tmp_path / "int4", calibration=rows).fallbacks == []
 
 

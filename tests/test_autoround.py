@@ -21,7 +21,8 @@ def test_autoround_tunes_the_blocks_quietly(tmp_path, family, flags):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["format"] == "gptq"
     assert all(
-        line.startswith(("Calibrating", "Quantizing", "transformers will")) for line in done.stderr.splitlines()
+        line.startswith(("Calibrating", "The first", "Quantizing", "transformers will"))
+        for line in done.stderr.splitlines()
     ), done.stderr
     quantkit.quantize(model, tmp_path / "plain", method="rtn", symmetric=not flags, skip=flags[2:])
     assert kl(tmp_path / "tuned", model, tmp_path) < 0.9 * kl(tmp_path / "plain", model, tmp_path)

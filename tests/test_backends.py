@@ -6,6 +6,7 @@ from quantkit import QuantkitError
 from quantkit.backends import open_backend
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.inference.runner import Context, Runner, Work
+from quantkit.kernels.gpu import why_no_gpu
 from tests.tiny import (
     edit_json,
     expanded,
@@ -90,10 +91,29 @@ def test_a_config_that_does_not_fit_the_tensors_is_refused(int4, copy_of, backen
         quantkit.load(folder, backend)
 
 
-@pytest.mark.parametrize("backend", ["cuda", "exllamav2"])
-def test_a_backend_that_cannot_run_says_what_is_missing(int4, backend):
-    with pytest.raises(QuantkitError, match=f"{backend} backend cannot run: it needs an NVIDIA GPU"):
-        quantkit.load(int4, backend)
+@pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+def test_what_needs_a_gpu_says_all_that_is_missing(int4, tiny, tmp_path, monkeypatch, cli):
+    with pytest.raises(QuantkitError, match="cuda backend cannot run: it needs an NVIDIA GPU"):
+        quantkit.load(int4, "cuda")
+    with pytest.raises(QuantkitError, match="--device cuda:1 cannot be used: it needs an NVIDIA GPU"):
+        quantkit.quantize(tiny, tmp_path, device="cuda:1")
+    assert "Backend: cpu" in (said := cli("generate", int4, "Hi", "--max-new-tokens", 1).err)
+    assert "since there is no NVIDIA GPU" in said
+    for name in ("PATH", "CUDA_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with pytest.raises(QuantkitError, match=r"NVIDIA GPU.*pip install \".\[exllamav2\]\".*nvcc"):
+        quantkit.load(int4, "exllamav2")
+
+
+def test_the_cpu_backend_does_not_look_for_a_gpu(int4, monkeypatch):
+    monkeypatch.setattr("quantkit.backends.why_no_gpu", lambda: pytest.fail("it looked"))
+    assert quantkit.load(int4, "cpu").generate("Hi", max_new_tokens=1).backend == "cpu"
+
+
+def test_a_head_that_is_loaded_in_slices_gives_the_same_logits(int4, monkeypatch):
+    expected = our_logits(int4, TOKENS[:9])
+    monkeypatch.setattr("quantkit.backends.cpu.HEAD_ROWS", 128)
+    assert np.array_equal(our_logits(int4, TOKENS[:9]), expected)
 
 
 def test_the_reference_gives_the_same_logits_when_the_weights_do_not_fit(int4, monkeypatch):

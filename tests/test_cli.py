@@ -51,7 +51,7 @@ def test_generate_reads_stdin_and_keeps_statistics_off_stdout(cli, int4, monkeyp
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffHéllo\r\nthere\r\n".encode())))
     result = cli("generate", int4, "--max-new-tokens", 9)
     assert result.out == expected + "\n"
-    assert "the fastest that runs here" in result.err
+    assert "Backend: " in result.err
     assert "tokens/s" in result.err
 
 

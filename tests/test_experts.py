@@ -67,7 +67,7 @@ def test_a_starved_expert_is_packed_and_reported_and_the_rest_is_untouched(cli, 
 
 def test_the_reported_kl_is_that_of_the_models_own_routing(scout, scout_int4):
     reported = json.loads((scout_int4 / "quantkit.json").read_text(encoding="utf-8"))["quality"]["kl"]
-    measured = quantkit.evaluate(scout_int4, scout, backend="reference", seq_len=256, samples=4).kl
+    measured = quantkit.evaluate(scout_int4, scout, backend="reference", seq_len=256, samples=4, replies=0).kl
     assert reported == pytest.approx(measured, rel=0.1)
 
 
@@ -96,7 +96,7 @@ def test_an_fp8_release_is_a_source(scout, rows, tmp_path):
     quantkit.quantize(scout, fp8 := tmp_path / "fp8", "fp8", skip=["self_attn", "shared_expert"])
     assert all(".experts." in name for name in Checkpoint(fp8).contents.packed)
     quantkit.quantize(fp8, tmp_path / "out", "int8")
-    assert quantkit.evaluate(tmp_path / "out", fp8, samples=1).kl < 0.01
+    assert quantkit.evaluate(tmp_path / "out", fp8, samples=1, replies=0).kl < 0.01
 
 
 def test_check_knows_the_engines_rules_for_llama_4(scout, scout_int4, tmp_path):

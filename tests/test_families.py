@@ -92,7 +92,7 @@ def test_each_family_matches_transformers_before_and_after_quantizing(family, ch
     text, kls = write_lines(tmp_path / "text.jsonl", [{"input_ids": TOKENS}]), []
     for method in ("rtn", "gptq"):
         quantkit.quantize(model, out, method=method, calibration=rows, held_out_tokens=0)
-        kls.append(quantkit.evaluate(out, model, text=text, backend="reference").kl)
+        kls.append(quantkit.evaluate(out, model, text=text, backend="reference", replies=0).kl)
     assert kls[1] < kls[0]
     rounded = our_logits(out, TOKENS, "reference")
     assert usual_error(our_logits(out, TOKENS, "cpu"), rounded) < 0.04  # int8 inputs, on a narrow model

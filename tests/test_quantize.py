@@ -28,7 +28,7 @@ from tests.tiny import (
 
 def kl(checkpoint, original, tmp_path):
     text = write_lines(tmp_path / "scored.jsonl", [{"input_ids": random_tokens(256, seed)} for seed in (100, 101)])
-    return quantkit.evaluate(checkpoint, original, text=text, backend="reference").kl
+    return quantkit.evaluate(checkpoint, original, text=text, backend="reference", replies=0).kl
 
 
 def test_the_default_is_symmetric_int4_gptq_with_ordered_groups(tiny, rows, tmp_path):
@@ -63,7 +63,7 @@ def test_the_8_bit_recipes_stay_close(tiny, rows, tmp_path, recipe, most):
 
 def test_the_card_reports_the_kl_of_the_files_on_disk(tiny, int4):
     quality = read_json(int4 / "quantkit.json")["quality"]
-    measured = quantkit.evaluate(int4, tiny, backend="reference", seq_len=256, samples=4)
+    measured = quantkit.evaluate(int4, tiny, backend="reference", seq_len=256, samples=4, replies=0)
     assert quality["tokens"] == measured.tokens
     assert quality["kl"] == pytest.approx(measured.kl, rel=0.05)
     assert f"{quality['kl']:.4f}" in (int4 / "README.md").read_text(encoding="utf-8")

@@ -24,7 +24,9 @@ def test_smollm2_answers_and_stops(smol_int4):
 
 
 def test_smollm2_stays_close_on_either_backend(smol_int4):
-    cpu, reference = (quantkit.evaluate(smol_int4, SMOL, backend=own, samples=3).kl for own in ("cpu", "reference"))
+    cpu, reference = (
+        quantkit.evaluate(smol_int4, SMOL, backend=own, samples=3, replies=0).kl for own in ("cpu", "reference")
+    )
     assert 0.01 < reference < 0.19  # plain rounding gives 0.31
     assert cpu == pytest.approx(reference, rel=0.05)
 
@@ -65,15 +67,16 @@ def test_gpt2_runs_in_the_fused_step(tmp_path):
     tokens = Tokenizer(Checkpoint(GPT2).files).encode(TEXT)
     assert relative_error(our_logits(GPT2, tokens), transformers_logits(GPT2, tokens)) < 1e-3
     quantkit.quantize(GPT2, tmp_path, samples=4, held_out_tokens=0)
-    result = quantkit.evaluate(tmp_path, GPT2, backend="cpu", samples=1)
+    result = quantkit.evaluate(tmp_path, GPT2, backend="cpu", samples=1, replies=0)
     assert "int4, fused step" in result.kernel
     assert 0 < result.kl < 0.15
     assert np.isclose(result.perplexity, result.original_perplexity, rtol=0.2)
     assert quantkit.load(tmp_path).generate("One, two, three, four,", max_new_tokens=2).text == " five,"
 
 
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch, capsys):
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    exec(page.split("```python")[1].split("```")[0], {})
+    exec("".join(block.split("```")[0] for block in page.split("```python")[1:]), names := {})
     assert "vllm serve smol-int8" in capsys.readouterr().out
+    assert "Paris" in names["model"].tokenizer.decode(names["text"].tokens)

@@ -69,6 +69,10 @@ class Branch:
         return (self.routed.experts if self.routed else []) + ([self.dense] if self.dense else [])
 
     @property
+    def name(self) -> str:
+        return self.routed.module if self.routed else self.parts[0].module
+
+    @property
     def kind(self) -> str:
         return self.dense.kind if self.dense else "feed-forward"
 

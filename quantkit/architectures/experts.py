@@ -36,9 +36,9 @@ class RoutedExperts(nn.Module):
 
     def route(self, x: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
         """As `assignments`, for rows [tokens, hidden]."""
-        logits = self.get_submodule(self.routed.router)(x).detach().float().numpy()
+        logits = self.get_submodule(self.routed.router)(x).detach().float().cpu().numpy()
         for expert, rows, before, after in assignments(self.routed, logits):
-            yield expert, torch.from_numpy(rows), torch.from_numpy(before), torch.from_numpy(after)
+            yield expert, torch.as_tensor(rows), torch.as_tensor(before), torch.as_tensor(after)
 
     def forward(self, hidden_states: Tensor) -> Any:
         x = hidden_states.flatten(0, -2)

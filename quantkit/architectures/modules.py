@@ -35,12 +35,23 @@ def torch_threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """New tensors are made there, and Triton launches there."""
+    if device.type == "cpu":  # a default device costs every operation a call into Python
+        yield
+        return
+    with device, torch.cuda.device(device):
+        yield
+
+
 def as_tensor(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A copy, so that it keeps no file mapped."""
+    """A copy on the default device, so that it keeps no file mapped."""
     array = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
     brain = array.dtype == BFLOAT16
     tensor = torch.from_dlpack(np.require(array.view(np.int16) if brain else array, requirements="A"))
-    return (tensor.view(torch.bfloat16) if brain else tensor).to(dtype, copy=isinstance(weight, np.ndarray))
+    tensor = torch.as_tensor(tensor.view(torch.bfloat16) if brain else tensor)  # it travels before it is widened
+    return tensor.to(dtype, copy=isinstance(weight, np.ndarray) and tensor.is_cpu)
 
 
 def round_activations(x: Tensor, scheme: Scheme) -> Tensor:
@@ -104,7 +115,7 @@ def on_tensors(linear: Callable[[np.ndarray], np.ndarray]) -> Function:
 
 def mapped_embedding(table: np.ndarray, scale: float) -> nn.Module:
     """Reads only the rows that it is asked for."""
-    return Function(lambda ids: as_tensor(table[ids.numpy()]) * scale)
+    return Function(lambda ids: as_tensor(table[ids.cpu().numpy()]) * scale)
 
 
 def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, reach: Reach) -> Tensor:

@@ -6,8 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
+from quantkit.machine import available_memory
+
 PAGE_TOKENS = 64
 STEP_ROWS = 512
+NO_LIMIT = 2**30  # to attention
+CACHE_SHARE = 0.9  # of the memory that the weights leave
 TORCH_MODES = ("default", "reduce-overhead", "max-autotune")
 COMPILE_MODES = ("fused", *TORCH_MODES)
 
@@ -18,6 +22,7 @@ class Backend(Protocol):
     compiled: bool
     rewinds: bool  # a step may go back to an earlier position, other than the first
     page_bytes: int
+    most_pages: int  # that fit in memory
     weight_bytes: int  # what decoding one token reads
 
     def step(
@@ -35,8 +40,29 @@ class Backend(Protocol):
         """
         ...
 
+    def read_page(self, page: int) -> np.ndarray:
+        """Its `page_bytes`, which mean something only to a backend of the same kind."""
+        ...
+
+    def write_page(self, page: int, data: np.ndarray) -> None: ...
+
+    def drop_pages(self, pages: Sequence[int]) -> None:
+        """Their contents are no longer needed."""
+
 
 def spans(sequences: np.ndarray) -> list[tuple[int, int]]:
     """Where each sequence's rows start and stop."""
     edges = [0, *(np.flatnonzero(np.diff(sequences)) + 1).tolist(), len(sequences)]
     return list(pairwise(edges))
+
+
+def runs(sequences: np.ndarray, longest: int) -> np.ndarray:
+    """Cut each sequence's rows into runs that attend together. A run's first row gives its length, the others 0."""
+    lengths = np.zeros(len(sequences), np.int64)
+    for start, stop in spans(sequences):
+        lengths[start:stop:longest] = [min(longest, stop - row) for row in range(start, stop, longest)]
+    return lengths
+
+
+def pages_in_memory(page_bytes: int) -> int:
+    return int(CACHE_SHARE * available_memory()) // page_bytes

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from quantkit.architectures.blocks import Branch, Part
-from quantkit.architectures.llama_shape import LlamaShape
-from quantkit.backends.base import STEP_ROWS
+from quantkit.backends.base import NO_LIMIT, STEP_ROWS
 from quantkit.backends.experts import ExpertPool
 from quantkit.backends.rotations import Rotations
-from quantkit.formats.checkpoint import Checkpoint, require_finite
+from quantkit.backends.vectors import Vectors
+from quantkit.formats.checkpoint import Checkpoint
 from quantkit.kernels import activations, attention
 from quantkit.kernels.emitter import INT8, INT16
 from quantkit.kernels.linear import LinearBuilder, Product, padded_vector, row_buffer
@@ -18,7 +18,6 @@ from quantkit.kernels.program import Arguments, Call, Op, Program
 from quantkit.kernels.strips import Strips
 from quantkit.kernels.tiles import TOKENS, WIDTH
 
-NO_LIMIT = 2**30
 Ops = list[Op | Call]
 
 
@@ -33,7 +32,8 @@ class BlockOps:
     ) -> None:
         """`budget` is the bytes of experts to hold."""
         self.checkpoint, self.strips, self.family = checkpoint, strips, checkpoint.anatomy.family
-        shape = self.shape = LlamaShape(checkpoint.anatomy)
+        self.vectors = Vectors(checkpoint)
+        shape = self.shape = self.vectors.shape
         self.kind, self.dim_blocks = INT8 if kv_bits == 8 else INT16, -(-shape.head_dim // WIDTH)
         self.block_bytes = shape.kv_heads * attention.head_bytes(self.kind, self.dim_blocks)
         self.rotations, self.table = Rotations(shape), np.zeros((STEP_ROWS, attention.COLUMNS), np.int64)
@@ -57,31 +57,20 @@ class BlockOps:
             self._buffers[name, columns] = row_buffer(STEP_ROWS, columns)
         return self._buffers[name, columns]
 
-    def _vector(self, name: str, size: int, required: bool = True) -> np.ndarray | None:
-        vector = self.checkpoint.tensor(name, (size,)) if required else self.checkpoint.optional(name, (size,))
-        if vector is not None:
-            require_finite(f"{name} in {self.checkpoint}", vector)
-        return vector
-
-    def _norm_weights(self, norm: str, size: int) -> np.ndarray | None:
-        weights = np.asarray(self._vector(f"{norm}.weight", size), np.float32)
-        return padded_vector(weights + 1 if self.family.norm == "rms + 1" else weights)
-
     def _norm(self, norm: str) -> dict[str, Any]:
         """The arguments of a kernel that applies it."""
-        layer, size = self.family.norm == "layer", self.shape.hidden
+        weights, shift = map(padded_vector, self.vectors.norm(norm))
         return {
-            "function": activations.LAYER_NORM if layer else activations.RMS_NORM,
-            "other": self._norm_weights(norm, size),
-            "shift": padded_vector(self._vector(f"{norm}.bias", size)) if layer else None,
+            "function": activations.RMS_NORM if shift is None else activations.LAYER_NORM,
+            "other": weights,
+            "shift": shift,
             "epsilon": self.shape.epsilon,
         }
 
     def _product(self, name: str, out: np.ndarray | str, factor: float = 1.0) -> Product:
         strips = self.strips(name)
         out = self._buffer(out, strips.rows) if isinstance(out, str) else out
-        bias = self._vector(f"{name}.bias", strips.rows, required=False)
-        return Product(strips, bias, out, accumulate=out is self.residual, factor=factor)
+        return Product(strips, self.vectors.bias(name), out, accumulate=out is self.residual, factor=factor)
 
     def _inputs(self, part: Part) -> list[Product]:
         return [self._product(name, f"input {index}") for index, name in enumerate(part.input_linears)]
@@ -112,11 +101,8 @@ class BlockOps:
         products, rope = self._inputs(branch.dense), shape.rope(block)
         starts = 0, shape.heads * shape.head_dim, (shape.heads + shape.kv_heads) * shape.head_dim
         outs = [own.out for own in products] if len(products) > 1 else [products[0].out[:, at:] for at in starts]
-        norms: list[np.ndarray | None] = [None, None]
-        if self.family.head_norms:
-            norms = [self._norm_weights(f"{branch.dense.module}.{own}_norm", shape.head_dim) for own in "qk"]
-        elif rope and shape.model.declared("use_qk_norm"):  # it has no weights, so it may come before the rotation
-            norms = [padded_vector(np.ones(shape.head_dim))] * 2
+        weights = self.vectors.head_norms(block)
+        norms = [None, None] if weights is None else list(map(padded_vector, weights))
         arguments = Arguments(
             attention.ATTENTION,
             **dict(zip(("queries", "keys", "values", "query_norm", "key_norm"), (*outs, *norms), strict=True)),

@@ -15,17 +15,17 @@ from quantkit.backends.fused import FusedBackend
 from quantkit.backends.parallel import share_of, shared
 from quantkit.errors import QuantkitError, gigabytes
 from quantkit.formats.checkpoint import Checkpoint, require_finite
-from quantkit.kernels.emitter import LANES
 from quantkit.kernels.instruction_sets import this_cpu
 from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers
-from quantkit.kernels.strips import Strips, narrowed, to_strips
+from quantkit.kernels.strips import Strips, joined_strips, narrowed, to_strips
 from quantkit.machine import available_memory
 from quantkit.team import Team
 
 log = logging.getLogger(__name__)
 
 EXPERT_SHARE = 0.75  # of the memory that the other weights leave. The rest is for the KV cache and the system's.
+HEAD_ROWS = 8192
 
 
 def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, team: Team) -> Backend:
@@ -44,10 +44,18 @@ def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, tea
 
     def load(name: str) -> Strips:
         weight = share_of(checkpoint.weight(name), team)
-        if isinstance(weight, np.ndarray):
-            require_finite(f"{name}.weight in {checkpoint}", weight)
-            weight = narrowed(weight) if narrow and name == model.head else weight
-        return to_strips(weight)
+        if not isinstance(weight, np.ndarray):
+            return to_strips(weight)
+        if name != model.head:
+            return plain(name, weight)
+        # A 70B's takes 2 GB. Each slice is mapped anew, so that its pages leave with it.
+        starts = range(0, len(weight), HEAD_ROWS)
+        slices = (np.asarray(share_of(checkpoint.weight(name), team))[at : at + HEAD_ROWS] for at in starts)
+        return joined_strips((plain(name, own) for own in slices), len(weight))
+
+    def plain(name: str, matrix: np.ndarray) -> Strips:
+        require_finite(f"{name}.weight in {checkpoint}", matrix)
+        return to_strips(narrowed(matrix) if narrow and name == model.head else matrix)
 
     names = [model.head, *model.routers, *(name for name in model.linears if not paged or expert_of(name) is None)]
     strips = dict(zip(names, builder.workers.pool.map(load, names), strict=True))
@@ -78,12 +86,7 @@ def _require_room(checkpoint: Checkpoint, needed: float) -> None:
 def _describe(checkpoint: Checkpoint) -> str:
     packed = checkpoint.contents.widened().packed
     schemes = {packed[name].scheme if name in packed else None for name in checkpoint.anatomy.linears}
-    kinds = sorted(
-        {
-            f"int{own.bits}" if own and own.number == "int" and max(own.group_size, 0) % LANES == 0 else "float"
-            for own in schemes
-        }
-    )
+    kinds = sorted({f"int{own.bits}" if own and own.has_kernel else "float" for own in schemes})
     return f"{this_cpu().name} {' and '.join(kinds)}"
 
 

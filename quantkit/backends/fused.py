@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from quantkit.backends.base import STEP_ROWS, spans
+from quantkit.backends.base import STEP_ROWS, pages_in_memory, runs, spans
 from quantkit.backends.block_ops import BlockOps
 from quantkit.kernels import attention, onednn
 from quantkit.kernels.linear import LinearBuilder, row_buffer
@@ -19,13 +19,7 @@ class FusedBackend:
 
     def __init__(self, ops: BlockOps, builder: LinearBuilder, weight_bytes: int, kernel: str) -> None:
         self.ops, self.builder, self.weight_bytes, self.kernel = ops, builder, weight_bytes, kernel
-        checkpoint, shape, model = ops.checkpoint, ops.shape, ops.checkpoint.anatomy
-        self.embedding = checkpoint.tensor(f"{model.embedding}.weight", (shape.vocabulary, shape.hidden))
-        self.places = None
-        if model.family.positions:
-            self.places = checkpoint.tensor(
-                f"{model.base}.{model.family.positions}.weight", (model.context, shape.hidden)
-            )
+        checkpoint, model = ops.checkpoint, ops.checkpoint.anatomy
         self.page_bytes = checkpoint.blocks * ops.block_bytes
         self.pages: dict[int, np.ndarray] = {}
         self.addresses: dict[int, int] = {}
@@ -35,6 +29,7 @@ class FusedBackend:
         # Past the last attention only the rows that give logits matter, so a second program runs on those alone.
         self.body = self._body(builder)
         self.tail = Program(ops.feed_forward(builder, checkpoint.blocks - 1) + ops.head(builder), builder.workers)
+        self.most_pages = pages_in_memory(self.page_bytes)
 
     def _body(self, builder: LinearBuilder) -> Program:
         halves = product(range(self.ops.checkpoint.blocks), (self.ops.attention, self.ops.feed_forward))
@@ -50,6 +45,17 @@ class FusedBackend:
             self.addresses[page] = self.pages[page].ctypes.data
         return self.addresses[page]
 
+    def read_page(self, page: int) -> np.ndarray:
+        return self.pages[page]
+
+    def write_page(self, page: int, data: np.ndarray) -> None:
+        self._address(page)
+        self.pages[page][:] = data
+
+    def drop_pages(self, pages: Sequence[int]) -> None:
+        for page in self.pages.keys() & pages:
+            del self.pages[page], self.addresses[page]
+
     def step(
         self,
         tokens: np.ndarray,
@@ -60,20 +66,16 @@ class FusedBackend:
     ) -> np.ndarray:
         rows, ops = len(tokens), self.ops
         shape, table, residual = ops.shape, ops.table, ops.residual[:, : ops.shape.hidden]
-        residual[:rows] = self.embedding[tokens]
-        residual[:rows] *= shape.embedding_scale
-        if self.places is not None:
-            residual[:rows] += self.places[positions]
+        residual[:rows] = ops.vectors.embedded(tokens, positions)
         ops.rotations.update(positions)
         addresses = [np.array([self._address(page) for page in own], np.int64) for own in page_tables]
-        table[:rows, attention.POSITION], table[:rows, attention.RUN] = positions, 0
-        run = max(1, TOKENS * shape.kv_heads // shape.heads)
+        table[:rows, attention.POSITION] = positions
+        table[:rows, attention.RUN] = runs(sequences, max(1, TOKENS * shape.kv_heads // shape.heads))
         for start, stop in spans(sequences):
             pages = addresses[sequences[start]]
             if positions[stop - 1] >= attention.PAGE * len(pages):
                 raise ValueError("a page table is too short for its sequence")
             table[start:stop, attention.PAGES] = pages.ctypes.data
-            table[start:stop:run, attention.RUN] = [min(run, stop - row) for row in range(start, stop, run)]
         self.builder.workers.reserve(attention.scratch_bytes(ops.dim_blocks, max(map(len, addresses))))
         (self._long_body if onednn.is_worthwhile(rows, self.weights, self.builder.workers) else self.body).run(rows)
 

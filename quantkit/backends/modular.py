@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from quantkit.architectures.attention import AttentionShape
-from quantkit.architectures.modules import Function, PlainLinear, Reach, causal_attention, torch_threads
-from quantkit.backends.base import PAGE_TOKENS, spans
+from quantkit.architectures.modules import Function, PlainLinear, Reach, causal_attention, computing_on, torch_threads
+from quantkit.backends.base import PAGE_TOKENS, pages_in_memory, spans
 from quantkit.backends.network import MakeLinear, Network
 from quantkit.backends.parallel import share_of, shared
 from quantkit.errors import QuantkitError
@@ -38,6 +38,7 @@ class ModularBackend:
         self._places, self.rewinds = {block: place for place, block in enumerate(attending)}, not model.is_recurrent
         self._page_shape = shape.blocks, 2, shape.kv_heads, PAGE_TOKENS, shape.head_dim
         self.page_bytes = max(1, 4 * int(np.prod(self._page_shape)))
+        self.most_pages = pages_in_memory(self.page_bytes)
         self._pages: dict[int, Tensor] = {}
         self._states: dict[int, tuple[int, DynamicCache]] = {}  # by a sequence's first page: its length and state
         self._rows: list[tuple[slice, int, Sequence[int]]] = []  # of each sequence in a step, with its start and pages
@@ -68,12 +69,25 @@ class ModularBackend:
         page_tables: Sequence[Sequence[int]],
         logit_rows: np.ndarray,
     ) -> np.ndarray:
-        self.positions = torch.tensor(positions)
         self._rows = [(slice(a, b), int(positions[a]), page_tables[sequences[a]]) for a, b in spans(sequences)]
         for rows, start, table in () if self.rewinds else self._rows:
             self._advance_state(table, start, rows.stop - rows.start)
-        with torch_threads(self.threads):
-            return self.network.logits(self.network.hidden(torch.tensor(tokens), self)[logit_rows]).numpy()
+        with torch_threads(self.threads), computing_on(self.positions.device):
+            self.positions = torch.tensor(positions)
+            hidden = self.network.hidden(torch.tensor(tokens), self)[logit_rows]
+            return self.network.logits(hidden).cpu().numpy()
+
+    def read_page(self, page: int) -> np.ndarray:
+        return self._pages[page].cpu().numpy().ravel().view(np.uint8)
+
+    @torch.inference_mode()
+    def write_page(self, page: int, data: np.ndarray) -> None:
+        self._pages[page] = torch.tensor(data.view(np.float32), device=self.positions.device).view(self._page_shape)
+
+    def drop_pages(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._pages.pop(page, None)
+            self._states.pop(page, None)
 
     def attend(self, block: int, q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> Tensor:
         fresh, results = self._rounded(torch.stack([k, v])), []

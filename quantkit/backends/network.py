@@ -48,7 +48,7 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **optio
     if model.kind == "llama4_text":
         chunk = model["attention_chunk_size"] if module.config.layer_types[block] == "chunked_attention" else None
         if not module.use_rope:
-            q = q * torch.from_numpy(query_temperatures(model, sequences.positions.numpy()))[:, None].to(q.dtype)
+            q = q * torch.from_numpy(query_temperatures(model, sequences.positions.cpu().numpy()))[:, None].to(q)
     reach = Reach(options.get("scaling"), options.get("sliding_window"), chunk, options.get("softcap"))
     return sequences.attend(block, q[0], k[0], v[0], reach).transpose(0, 1)[None], None
 

@@ -1,6 +1,7 @@
 """Tensor parallelism: each process holds a share of every linear's rows. The leader tells the others what to do."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,12 +57,16 @@ class Leader:
     def __init__(self, backend: Backend, team: Team) -> None:
         self._backend, self._team = backend, team
         self.name, self.kernel = backend.name, f"{backend.kernel}, over {team.size} processes"
-        self.rewinds = backend.rewinds
+        self.rewinds, self.most_pages = backend.rewinds, backend.most_pages // team.neighbours
         self.compiled, self.page_bytes, self.weight_bytes = backend.compiled, backend.page_bytes, backend.weight_bytes
+        self.step, self.write_page, self.drop_pages = (
+            partial(self._order, own) for own in ("step", "write_page", "drop_pages")
+        )
+        self.read_page = backend.read_page  # each process has the whole cache
 
-    def step(self, *arguments: Any, **keywords: Any) -> np.ndarray:
-        self._team.from_leader(("step", arguments))
-        return self._backend.step(*arguments, **keywords)
+    def _order(self, action: str, *arguments: Any) -> Any:
+        self._team.from_leader((action, arguments))
+        return getattr(self._backend, action)(*arguments)
 
 
 def follow(team: Team, open_share: Callable[..., Backend]) -> None:
@@ -74,4 +79,4 @@ def follow(team: Team, open_share: Callable[..., Backend]) -> None:
             del backend
             backend = open_share(*arguments)
         else:
-            backend.step(*arguments)
+            getattr(backend, action)(*arguments)

@@ -8,14 +8,25 @@ import warnings
 import typer
 
 from quantkit import __version__
-from quantkit.cli import convert, forecast, measure, run
+from quantkit.cli import compare, convert, forecast, measure, run, talk
+from quantkit.cli.common import printable
 from quantkit.errors import QuantkitError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (convert.quantize, run.generate, convert.export, convert.check, forecast.plan, measure.bench):
+for command in (
+    convert.quantize,
+    run.generate,
+    talk.chat,
+    talk.serve,
+    convert.export,
+    convert.check,
+    forecast.plan,
+    measure.bench,
+):
     app.command()(command)
-app.command("eval")(measure.evaluate)
+app.command("eval")(compare.evaluate)
 app.command()(measure.backends)
+app.command()(run.calibrate)
 app.command()(convert.recipes)
 
 
@@ -32,7 +43,7 @@ def root(version: bool = typer.Option(False, "--version", callback=_print_versio
 
 class _Remarks(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time, since a progress bar replaces it
+        print(printable(self.format(record)), file=sys.stderr)  # looked up each time, since a progress bar replaces it
 
 
 def main() -> None:
@@ -47,5 +58,5 @@ def main() -> None:
     try:
         app(prog_name="quantkit")
     except (QuantkitError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)

@@ -1,9 +1,10 @@
 """Options that several commands take, and how results and progress are shown."""
 
 import json
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from quantkit.errors import QuantkitError
 from quantkit.progress import Progress
 from quantkit.team import Team, joined
 
@@ -24,8 +26,35 @@ Backend = Annotated[str, Option(help="auto, cpu, cuda, exllamav2 or reference.")
 Threads = Annotated[int | None, Option(help="Default: one for each physical core.")]
 KvBits = Annotated[int, Option(help="Bits in the KV cache: 16 or 8.")]
 Tp = Annotated[int, Option("--tp", help="The tensor-parallel size that it will be served at.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's own setting.")]
+TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens with this much probability.")]
+TopK = Annotated[int | None, Option(help="Sample from this many likeliest tokens.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1, tokens already seen become less likely.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Draft = Annotated[str | None, Option(metavar="CHECKPOINT", help="A small model that guesses tokens.")]
 
+SOURCES = "A file, a folder or a Hub data set, with =WEIGHT if you like. Repeatable."
 SECONDS_BETWEEN_LINES = 10
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A model or a file must not be able to send commands to the terminal."""
+    return CONTROL.sub("", text)
+
+
+def print_pieces(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+
+
+def utf8_input() -> Iterator[str]:
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
+    try:
+        yield from iter(sys.stdin.readline, "")
+    except UnicodeDecodeError as error:
+        raise QuantkitError(f"The prompt is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
 
 def show(result: Any, as_json: bool, *lines: str) -> None:

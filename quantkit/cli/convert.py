@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 import quantkit
-from quantkit.cli.common import Adapter, Checkpoint, Json, Model, Recipe, Revision, Tp, progress_display, show, size
+from quantkit.cli.common import (
+    SOURCES,
+    Adapter,
+    Checkpoint,
+    Json,
+    Model,
+    Recipe,
+    Revision,
+    Tp,
+    progress_display,
+    show,
+    size,
+)
 from quantkit.cli.forecast import show_plan
 from quantkit.team import joined
 
@@ -34,10 +46,10 @@ def quantize(
     adapter: Adapter = None,
     format: Annotated[str | None, Option(help=f"auto, {FORMATS}.")] = None,
     tp: Tp = 1,
-    calibration: Annotated[list[str] | None, Option(metavar="FILE", help="Text or JSON Lines. Repeatable.")] = None,
+    calibration: Annotated[list[str] | None, Option(metavar="SOURCE", help=SOURCES)] = None,
     samples: Annotated[int | None, Option(help="Calibrate on up to this many times --seq-len tokens.")] = None,
     seq_len: Annotated[int | None, Option(help="The most tokens in a calibration row.")] = None,
-    device: Annotated[str, Option(help="Where to compute: cpu.")] = "cpu",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     dry_run: Annotated[bool, Option("--dry-run", help="Only forecast size, memory and time.")] = False,
     revision: Revision = None,
     as_json: Json = False,
@@ -69,7 +81,10 @@ def quantize(
         result = quantkit.quantize(model, output, recipe, progress=progress, **options)
     lines = [_written(result), f"Scheme: {result.scheme}, calibrated on {result.calibration_tokens:,} tokens."]
     if quality := result.held_out:
-        lines.append(f"KL to the original: {quality['kl']:.4f}, on {quality['tokens']:,} held-out tokens.")
+        text = "your data" if quality["text"] == "calibration" else "the bundled text"
+        lines.append(f"KL to the original: {quality['kl']:.4f}, on {quality['tokens']:,} held-out tokens of {text}.")
+        if worst := [f"{own['name']} ({own['added_error']:.2%})" for own in quality["worst_layers"]]:
+            lines.append(f"Layers that add most error to the residual: {', '.join(worst)}.")
     if result.resumed_blocks:
         lines.append(f"Resumed {result.resumed_blocks} finished blocks.")
     if starved := result.starved_experts:

@@ -1,4 +1,4 @@
-"""Commands that measure."""
+"""Commands that time and test this machine."""
 
 import sys
 from dataclasses import asdict
@@ -8,7 +8,6 @@ from typer import Exit, Option
 
 import quantkit
 from quantkit.cli.common import (
-    Adapter,
     Backend,
     Checkpoint,
     Json,
@@ -20,58 +19,11 @@ from quantkit.cli.common import (
     size,
     tensor_parallel,
 )
-from quantkit.errors import require_at_least
 
 if TYPE_CHECKING:
     from quantkit.evaluation.matrix import Case
 
 CASES = "first-token, sequence, compiled, eager, kv-cache or no-kv-cache"
-
-
-def evaluate(
-    checkpoint: Checkpoint,
-    against: Annotated[str, Option(metavar="MODEL", help="The original: a folder or a Hub id.")],
-    text: Annotated[list[str] | None, Option(metavar="FILE", help="Default: the bundled held-out text.")] = None,
-    adapter: Adapter = None,
-    backend: Backend = "auto",
-    seq_len: Annotated[int, Option(help="The most tokens in a row.")] = 512,
-    samples: Annotated[int, Option(help="Score up to this many times --seq-len tokens.")] = 32,
-    kv_bits: KvBits = 16,
-    max_kl: Annotated[float | None, Option(help="Exit with status 1 if the KL is higher.")] = None,
-    threads: Threads = None,
-    revision: Revision = None,
-    against_revision: Revision = None,
-    as_json: Json = False,
-) -> None:
-    """Measure how far a checkpoint is from its original."""
-    require_at_least("--max-kl", max_kl, 0)
-    with progress_display() as progress:
-        result = quantkit.evaluate(
-            checkpoint,
-            against,
-            text=text or (),
-            adapter=adapter,
-            backend=backend,
-            seq_len=seq_len,
-            samples=samples,
-            kv_bits=kv_bits,
-            threads=threads,
-            revision=revision,
-            against_revision=against_revision,
-            progress=progress,
-        )
-    show(
-        result,
-        as_json,
-        f"KL divergence    {result.kl:.4f} nats per token, over {result.tokens:,} tokens",
-        *(f"  {f'{span.start}-{span.stop - 1}':<15}{span.kl:.4f}" for span in result.kl_by_position),
-        f"Top-1 agreement  {result.top1_agreement:.1%}",
-        f"Perplexity       {result.perplexity:.3f} (original {result.original_perplexity:.3f})",
-        f"Backend          {result.backend}, {result.kernel}",
-    )
-    if max_kl is not None and result.kl > max_kl:
-        print(f"The KL divergence, {result.kl:.4g}, is above --max-kl {max_kl:g}.", file=sys.stderr)
-        raise Exit(1)
 
 
 def bench(
@@ -138,9 +90,13 @@ def backends(
     from quantkit.backends import statuses
     from quantkit.backends.self_test import run_self_test
 
-    found, trials = statuses(), run_self_test() if self_test else []
+    found = statuses()
+    trials = run_self_test([own.name for own in found if own.available]) if self_test else []
     lines = [f"{own.name:<11}{own.kernel if own.available else f'unavailable: {own.reason}'}" for own in found]
-    lines += [f"{'ok' if own.passed else 'FAILED':<11}cpu {own.case}: relative error {own.error:.1e}" for own in trials]
+    lines += [
+        f"{'ok' if own.passed else 'FAILED':<11}{own.backend} {own.case}: relative error {own.error:.1e}"
+        for own in trials
+    ]
     show({"backends": list(map(asdict, found)), "self_test": list(map(asdict, trials))}, as_json, *lines)
     if not all(own.passed for own in trials):
         raise Exit(1)

@@ -1,6 +1,6 @@
-"""The generate command."""
+"""Commands that have a model write."""
 
-import re
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import quantkit
+from quantkit.cli import common
 from quantkit.cli.common import (
     Backend,
     Checkpoint,
@@ -22,9 +23,7 @@ from quantkit.cli.common import (
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:
-    from quantkit.inference.model import Options
-
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+    from quantkit.inference.options import Options
 
 
 def generate(
@@ -32,16 +31,16 @@ def generate(
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Default: read standard input.")] = None,
     backend: Backend = "auto",
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: common.System = None,
     max_new_tokens: Annotated[int | None, Option(help="Default: 512.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own setting.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens with this much probability.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, tokens already seen become less likely.")] = None,
+    temperature: common.Temperature = None,
+    top_p: common.TopP = None,
+    top_k: common.TopK = None,
+    repetition_penalty: common.RepetitionPenalty = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this. Repeatable.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    seed: common.Seed = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end of reply.")] = False,
-    draft: Annotated[str | None, Option(metavar="CHECKPOINT", help="A small model that guesses tokens.")] = None,
+    draft: common.Draft = None,
     no_speculation: Annotated[bool, Option("--no-speculation", help="Decode one token a step.")] = False,
     kv_bits: KvBits = 16,
     threads: Threads = None,
@@ -80,18 +79,45 @@ def generate(
                 raise QuantkitError(f"Every line of {prompts} failed. Each one's `error` in {output} says why.")
             return show(done, as_json, f"Wrote {done.output}: {counts}, in {done.seconds:.1f} s.")
         stream = model.stream(text, progress=progress, **options)
-        for piece in () if as_json else stream:
-            # A model must not be able to send commands to the terminal.
-            print(CONTROL.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        common.print_pieces(() if as_json else stream)
         show(stream.result, as_json, "")
     return print(stream.result.summary, file=sys.stderr)
+
+
+def calibrate(
+    model: common.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="ROWS.jsonl", help="The file to write.")],
+    backend: Backend = "auto",
+    samples: Annotated[int, Option(help="Write this many times --seq-len tokens.")] = 128,
+    seq_len: Annotated[int, Option(help="The most tokens in a reply. A long document has six times as many.")] = 512,
+    seed: Annotated[int, Option(help="Another gives other text.")] = 0,
+    held_out: Annotated[bool, Option("--held-out", help="Answer the topics that are kept for scoring.")] = False,
+    kv_bits: KvBits = 16,
+    threads: Threads = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Have a model write its own calibration text. Run it again to resume."""
+    with progress_display() as progress:
+        done = quantkit.calibrate(
+            model,
+            output,
+            backend,
+            samples=samples,
+            seq_len=seq_len,
+            seed=seed,
+            held_out=held_out,
+            progress=progress,
+            kv_bits=kv_bits,
+            threads=threads,
+            revision=revision,
+        )
+    following = shlex.join(["quantkit", "quantize", model, "-o", "OUT", "--calibration", done.output])
+    written = f"Wrote {done.output}: {done.tokens:,} tokens in {done.rows} rows, in {done.seconds:.0f} s."
+    show(done, as_json, written, f"Next: {following}")
 
 
 def _read_prompt() -> str:
     if sys.stdin.isatty():
         print("Type the prompt, then Ctrl-D.", file=sys.stderr)
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
-    try:
-        return sys.stdin.read().removesuffix("\n")
-    except UnicodeDecodeError as error:
-        raise QuantkitError(f"The prompt is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    return "".join(common.utf8_input()).removesuffix("\n")

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
-from quantkit.backends import open_backend, require_available
+from quantkit.backends import ON_GPU, open_backend, require_available
 from quantkit.backends.base import COMPILE_MODES, STEP_ROWS, Backend
 from quantkit.errors import QuantkitError, require_at_least, require_choice
 from quantkit.evaluation.matrix import Case, Matrix, steps, wanted
@@ -14,6 +15,7 @@ from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Location
 from quantkit.inference.batching import Batcher
 from quantkit.inference.runner import Runner
+from quantkit.kernels import gpu
 from quantkit.machine import peak_memory, physical_cores
 from quantkit.progress import Progress, silent
 from quantkit.team import ALONE, Team
@@ -66,8 +68,9 @@ def bench(
     load_s = time.perf_counter() - start
     Batcher(runner).require_room(batch_size * (seq_len + max_new_tokens))
     prompts = np.random.default_rng(0).integers(source.vocabulary, size=(batch_size, seq_len)).tolist()
-    rates = _rates(runner, prompts, max_new_tokens)
-    result = Benchmark(*rates, load_s, peak_memory(), runner.backend.name, runner.backend.kernel)
+    result = Benchmark(
+        *rates(runner, prompts, max_new_tokens), load_s, peak_memory(), runner.backend.name, runner.backend.kernel
+    )
     if not matrix:
         return result
     del runner
@@ -78,13 +81,14 @@ def bench(
             source, result.backend, threads, kv_bits, compile_mode if mode == "compiled" else mode, team
         )
 
-    bandwidth = memory_bandwidth(threads or physical_cores())
+    bandwidth = gpu.memory_bandwidth() if result.backend in ON_GPU else memory_bandwidth(threads or physical_cores())
     cases = Matrix(prompts, max_new_tokens, bandwidth, check_correctness, progress).run(axes, open_mode)
     return replace(result, memory_bytes_per_s=bandwidth, matrix=cases)
 
 
-def _rates(runner: Runner, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+def rates(runner: Runner, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
     next(steps(runner, [prompts[0][:STEP_ROWS]], cached=True))  # wakes the threads, and loads what long steps need
+    list(islice(steps(runner, [prompt[:1] for prompt in prompts], cached=True), 2))  # and what short ones need
     texts, start = [list(prompt) for prompt in prompts], time.perf_counter()
     source = steps(runner, texts, cached=True)
     logits, prefilled = next(source), time.perf_counter()

@@ -1,4 +1,4 @@
-"""How far a checkpoint's predictions are from its original's."""
+"""Compare a checkpoint with its original: on text, in replies, and far into a document."""
 
 import logging
 import math
@@ -8,56 +8,52 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from quantkit import bundle
 from quantkit.architectures.modules import torch_threads
 from quantkit.backends import open_backend, require_available
-from quantkit.backends.base import STEP_ROWS
-from quantkit.calibration.rows import RowReader
+from quantkit.calibration.rows import Drawn, RowReader
+from quantkit.calibration.sources import Source, sources_of
 from quantkit.errors import QuantkitError, require_at_least
+from quantkit.evaluation import recall
+from quantkit.evaluation.divergence import AGREES, KL, ORIGINAL_LOSS, Scored, by_position, interval, mean, scored_rows
+from quantkit.evaluation.haystack import Haystack
+from quantkit.evaluation.replies import Conversation, Replies, answered, questions
+from quantkit.evaluation.report import require_report_path, write_report
+from quantkit.evaluation.results import Evaluation, Example, SourceKl
 from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.files import Location, file_digest, local_paths
+from quantkit.formats.files import Location
 from quantkit.formats.source import open_source
+from quantkit.formats.tokenizer import Tokenizer, has_tokenizer
+from quantkit.inference.batching import Batcher
+from quantkit.inference.model import Model
 from quantkit.inference.runner import Runner
+from quantkit.inference.stream import Generation
 from quantkit.pipeline.original import Original
 from quantkit.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
-FIRST_SPAN = 32
-ROWS_AT_ONCE = 64  # of logits: more would fall out of the cache
+ROW, LONG_ROW, TOKENS = 512, 8192, 16384
+EXAMPLES, EXAMPLE_TOKENS = 5, 40
 
 
 @dataclass(frozen=True)
-class PositionSpan:
-    start: int
-    stop: int
-    tokens: int
-    kl: float
+class Tasks:
+    """What each of the two models has to answer."""
 
+    tokenizer: Tokenizer | None
+    questions: list[Conversation]
+    documents: list[tuple[int, Haystack]]
+    progress: Progress
 
-@dataclass(frozen=True)
-class Evaluation:
-    kl: float  # mean nats per token, original ‖ checkpoint
-    kl_by_position: list[PositionSpan]
-    top1_agreement: float
-    perplexity: float
-    original_perplexity: float
-    tokens: int
-    backend: str
-    kernel: str
-
-
-def compare(original: Tensor, quantized: Tensor, following: Tensor) -> Tensor:
-    """Per row of logits: the KL, whether the likeliest tokens agree, and each model's loss on the following token."""
-    results = []
-    for a, b, target in zip(*(tensor.split(ROWS_AT_ONCE) for tensor in (original, quantized, following)), strict=True):
-        p, q = a.log_softmax(-1), b.log_softmax(-1)
-        losses = [-own.gather(1, target[:, None])[:, 0] for own in (p, q)]
-        results.append(torch.stack([(p.exp() * (p - q)).sum(-1), a.argmax(-1) == b.argmax(-1), *losses], 1))
-    return torch.cat(results).double()
+    def run(self, checkpoint: Checkpoint, runner: Runner, who: str) -> tuple[list[Generation], recall.Answers]:
+        if self.tokenizer is None:
+            return [], {}
+        model = Model(checkpoint, self.tokenizer, runner, None)
+        replies = answered(model, self.questions, f"Replies of the {who}", self.progress)
+        return replies, recall.answers(runner, self.tokenizer, self.documents, f"Recall of the {who}", self.progress)
 
 
 def evaluate(
@@ -67,8 +63,12 @@ def evaluate(
     text: Location | Sequence[Location] = (),
     adapter: Location | None = None,
     backend: str = "auto",
-    seq_len: int = 512,
-    samples: int = 32,
+    seq_len: int | None = None,
+    samples: int | None = None,
+    replies: int = 20,
+    long_context: bool = False,
+    documents: int = 2,
+    report: Location | None = None,
     kv_bits: int = 16,
     threads: int | None = None,
     revision: str | None = None,
@@ -77,51 +77,123 @@ def evaluate(
 ) -> Evaluation:
     """Score the files on disk, through `backend`, against the original in float32."""
     require_available(backend)
-    require_at_least("--seq-len", seq_len, 2)
-    require_at_least("--samples", samples, 1)
+    limits = (
+        ("--seq-len", seq_len, 2),
+        ("--samples", samples, 1),
+        ("--replies", replies, 0),
+        ("--documents", documents, 1),
+    )
+    for limit in limits:
+        require_at_least(*limit)
+    report = report and require_report_path(report)
     subject, original = Checkpoint(checkpoint, revision), open_source(against, against_revision, adapter)
     if subject.vocabulary != original.vocabulary:
         raise QuantkitError(
             f"{subject} and {original} have different vocabularies. Pass its own original as --against."
         )
-    paths = local_paths(text) or [bundle.HELD_OUT]
-    rows = RowReader(min(original, subject, key=lambda own: own.context), seq_len).read(paths, samples * seq_len)
-    if all(len(row) < 2 for row in rows):
-        raise QuantkitError("The text is too short to score: it needs a sample of at least two tokens.")
-    seen = Provenance.of(subject.files).calibration_digests
-    for path in paths:
-        if seen and file_digest(path) in seen:
-            log.warning(f"{subject} was calibrated on {path}, so these figures flatter it. Score it on other text.")
+    seq_len, sources = seq_len or (LONG_ROW if long_context else ROW), sources_of(text)
+    reader = RowReader(min(original, subject, key=lambda own: own.context), seq_len, pack=long_context)
+    budget = (samples or (-(-TOKENS // seq_len) if long_context else TOKENS // ROW)) * seq_len
+    drawn = _drawn(subject, reader, sources or [Source(bundle.HELD_OUT)], budget)
+    tokenizer = reader.tokenizer if long_context or has_tokenizer(reader.model.files) else None
+    chats = tokenizer and tokenizer.chat_template and tokenizer.backend.get_vocab_size() <= subject.vocabulary
+    tasks = Tasks(
+        tokenizer,
+        questions(drawn.conversations if sources else [], replies) if chats else [],
+        recall.documents(reader.tokenizer, reader.seq_len, documents) if long_context else [],
+        progress,
+    )
     if backend == "auto" and any(scheme.activations == "dynamic" for scheme in subject.contents.schemes):
         log.info("Backend: reference, which rounds the activations as this checkpoint's engines do.")
         backend = "reference"
-    ours = Runner(open_backend(subject, backend, threads, kv_bits))
-    scores: list[Tensor] = []
-    with tempfile.TemporaryDirectory(prefix="quantkit-") as scratch, torch_threads(threads):
-        theirs = Original(original, rows, Path(scratch), progress)
-        for row, hidden in zip(rows, theirs.hidden(), strict=True):
-            progress("Scoring", len(scores), len(rows))
-            steps = zip(
-                hidden.split(STEP_ROWS), ours.score(row), torch.tensor([*row[1:], 0]).split(STEP_ROWS), strict=True
-            )
-            scores.append(torch.cat([compare(theirs.logits(a), torch.from_numpy(b), own) for a, b, own in steps]))
-    progress("Scoring", len(rows), len(rows))
-    kl, agreement = torch.cat(scores)[:, :2].mean(0).tolist()
-    if not math.isfinite(kl):
+    runner = Runner(open_backend(subject, backend, threads, kv_bits))
+    Batcher(runner).require_room(reader.seq_len if long_context else max(map(len, drawn.rows)))
+    with torch_threads(threads):
+        rows = _scored(original, runner, drawn.rows, progress)
+    if not math.isfinite(kl := mean(rows, KL)):
         raise QuantkitError(f"The logits of {subject} or {original} are not finite. Run `quantkit check` on each.")
-    original_perplexity, perplexity = torch.cat([own[:-1, 2:] for own in scores]).mean(0).exp().tolist()
-    tokens, used = sum(map(len, rows)), ours.backend
-    return Evaluation(
-        kl, _by_position(scores), agreement, perplexity, original_perplexity, tokens, used.name, used.kernel
+    (our_replies, our_recall), used = (
+        tasks.run(subject, runner, "checkpoint"),
+        (runner.backend.name, runner.backend.kernel),
     )
+    del runner
+    their_replies, their_recall = _original_tasks(original, tasks, used[0], threads)
+    original_perplexity, perplexity = (
+        torch.cat([own.values[:-1, ORIGINAL_LOSS:] for own in rows]).mean(0).exp().tolist()
+    )
+    names = [own.name for own in sources] or ["bundled"]
+    parts = [[row for row, origin in zip(rows, drawn.origins, strict=True) if origin == at] for at in range(len(names))]
+    result = Evaluation(
+        kl=kl,
+        kl_interval=interval(rows, KL),
+        kl_by_position=by_position(rows),
+        kl_by_source=[
+            SourceKl(name, sum(len(row.values) for row in own), mean(own, KL), interval(own, KL))
+            for name, own in zip(names, parts, strict=True)
+            if own
+        ],
+        top1_agreement=mean(rows, AGREES),
+        top1_interval=interval(rows, AGREES),
+        perplexity=perplexity,
+        original_perplexity=original_perplexity,
+        tokens=sum(map(len, drawn.rows)),
+        worst=_worst(tokenizer, drawn.rows, rows) if tokenizer else [],
+        replies=Replies.of(tasks.questions, our_replies, their_replies) if our_replies else None,
+        long_context=recall.recalls(our_recall, their_recall),
+        backend=used[0],
+        kernel=used[1],
+    )
+    if report:
+        write_report(Path(report), result, subject.files.name, original.files.name, kv_bits)
+    return result
 
 
-def _by_position(scores: list[Tensor]) -> list[PositionSpan]:
-    """Spans that double in length."""
-    spans, start, longest = [], 0, max(map(len, scores))
-    while start < longest:
-        stop = min(max(2 * start, FIRST_SPAN), longest)
-        values = torch.cat([own[start:stop, 0] for own in scores])
-        spans.append(PositionSpan(start, stop, len(values), values.mean().item()))
-        start = stop
-    return spans
+def _drawn(subject: Checkpoint, reader: RowReader, sources: list[Source], budget: int) -> Drawn:
+    drawn, seen = reader.draw(sources, budget), Provenance.of(subject.files).calibration_digests
+    if all(len(row) < 2 for row in drawn.rows):
+        raise QuantkitError("The text is too short to score: it needs a sample of at least two tokens.")
+    for own in sources:
+        if seen and own.digest in seen:
+            log.warning(
+                f"{subject} was calibrated on {own.place}, so these figures flatter it. Score it on other text."
+            )
+    return drawn
+
+
+def _scored(original: Checkpoint, runner: Runner, rows: list[list[int]], progress: Progress) -> list[Scored]:
+    scored: list[Scored] = []
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as scratch:
+        for own in scored_rows(Original(original, rows, Path(scratch), progress), runner, rows):
+            scored.append(own)
+            progress("Scoring", len(scored), len(rows))
+    return scored
+
+
+def _original_tasks(
+    original: Checkpoint, tasks: Tasks, backend: str, threads: int | None
+) -> tuple[list[Generation], recall.Answers]:
+    """To generate it has to be whole in memory."""
+    if not (tasks.questions or tasks.documents):
+        return [], {}
+    try:
+        runner = Runner(open_backend(original, "cuda" if backend == "cuda" else "cpu", threads))
+        Batcher(runner).require_room(max((length for length, _ in tasks.documents), default=1))
+    except QuantkitError as error:
+        log.warning(f"The original's replies and recall are left out. {error}")
+        return [], {}
+    return tasks.run(original, runner, "original")
+
+
+def _worst(tokenizer: Tokenizer, texts: list[list[int]], rows: list[Scored]) -> list[Example]:
+    examples = [
+        Example(
+            float(row.values[row.worst, KL]),
+            tokenizer.decode(text[max(0, row.worst + 1 - EXAMPLE_TOKENS) : row.worst + 1]),
+            *(
+                [(tokenizer.decode([token]), math.exp(value)) for token, value in own.likeliest.items()]
+                for own in row.likeliest
+            ),
+        )
+        for text, row in zip(texts, rows, strict=True)
+    ]
+    return sorted(examples, key=lambda own: -own.kl)[:EXAMPLES]

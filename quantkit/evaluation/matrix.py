@@ -53,7 +53,7 @@ def steps(runner: Runner, texts: list[list[int]], cached: bool) -> Iterator[np.n
             yield np.stack([runner.extend(context, text) for context, text in zip(contexts, texts, strict=True)])
     finally:
         for context in contexts:
-            runner.release(context)
+            runner.rewind(context)
 
 
 @dataclass

@@ -42,10 +42,12 @@ class Provenance:
     def quality_statement(self) -> str:
         if self.quality is None:
             return "Not measured."
+        own = self.quality.get("text") == "calibration"
+        text = "samples held out of the calibration data" if own else "quantkit's model-generated held-out text"
         return (
             f"Mean KL divergence from the original is {self.quality['kl']:.4f} nats per token, and the two agree on "
             f"the likeliest token {self.quality['top1_agreement']:.1%} of the time, over {self.quality['tokens']:,} "
-            "tokens of quantkit's model-generated held-out text."
+            f"tokens of {text}."
         )
 
 

@@ -202,10 +202,6 @@ def locate(location: Location, revision: str | None = None) -> Files:
     return HubFiles(preset.hub_id if (preset := find_preset(location)) else location, revision)
 
 
-def local_paths(locations: Location | Iterable[Location]) -> list[Path]:
-    return [Path(own).expanduser() for own in ([locations] if isinstance(locations, str | os.PathLike) else locations)]
-
-
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

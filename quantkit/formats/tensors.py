@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,11 @@ class StoredTensor:
             return np.empty(self.shape, self.dtype)
         mapped = np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes)
         return np.asarray(mapped).view(self.dtype).reshape(self.shape)
+
+    def preload(self) -> None:
+        """Touch each of its pages in the file."""
+        size = min(self.nbytes, self.path.stat().st_size - self.offset)  # a computed one may be wider than its source
+        np.memmap(self.path, np.uint8, "r", self.offset, size)[:: mmap.PAGESIZE].sum()
 
     def precise(self) -> np.ndarray:
         """Its values, not rounded to `dtype` if they are computed."""

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, without the seconds that importing transformers takes."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -9,10 +10,11 @@ from typing import Any, NoReturn
 import tokenizers
 from jinja2 import Template, TemplateError, ext, nodes, parser, sandbox
 
-from quantkit.errors import QuantkitError, require_choice
+from quantkit.errors import QuantkitError
 from quantkit.formats.files import Files
+from quantkit.formats.messages import Messages, checked
+from quantkit.formats.tool_calls import as_text
 
-Messages = Sequence[Mapping[str, Any]]
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -24,7 +26,6 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-ROLES = ("system", "user", "assistant", "tool")  # and any other that the template names
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
@@ -52,33 +53,49 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Tokenize plain text, with one BOS if the model uses one, even if the text spells it out."""
-        ids = self._ids(text)
+        ids = self.encode_piece(text)
         return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
 
     def encode_chat(
-        self, messages: Messages, *, reply: bool, system: str | None = None, tools: Any = None
+        self,
+        messages: Messages,
+        *,
+        reply: bool,
+        system: str | None = None,
+        tools: Any = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Tokenize a conversation. The template writes its own BOS. With `reply`, it opens the assistant's turn."""
         if self.chat_template is None:
             raise QuantkitError(f"{self.files} has no chat template, so it takes plain text, not messages.")
-        messages = _checked(messages, self.chat_template)
+        turns = checked(messages, self.chat_template)
         if not isinstance(tools, list | None):
             raise QuantkitError("`tools` must be a list.")
-        if system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
+        if system is not None and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": system})
+        if not re.search(r"\{[%{][^}]*\b(tools|tool_calls)\b", self.chat_template):  # it would drop them silently
+            turns = as_text(turns, tools or ())
         try:
             text = self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=reply, **self.special
+                {"documents": None, **(variables or {}), **self.special},
+                messages=turns,
+                tools=tools,
+                add_generation_prompt=reply,
             )
         except (TemplateError, TypeError) as error:
             raise QuantkitError(f"The chat template of {self.files} rejects these messages: {error}") from error
-        return self._ids(text)
+        return self.encode_piece(text)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens too."""
+        return self.backend.decode(list(tokens), skip_special_tokens=False)
 
     def encode_turns(self, messages: Messages) -> list[int]:
         """Tokenize a conversation as paragraphs of plain text."""
-        return self.encode("\n\n".join(message.get("content") or "" for message in _checked(messages, "")))
+        return self.encode("\n\n".join(own["content"] for own in as_text(checked(messages, ""), ())))
 
-    def _ids(self, text: str) -> list[int]:
+    def encode_piece(self, text: str) -> list[int]:
+        """With no BOS."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -111,22 +128,6 @@ class _GenerationTag(ext.Extension):
     def parse(self, parser: parser.Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _checked(messages: object, template: str) -> Messages:
-    """Templates print whatever they are given, so a wrong key or role would silently become a strange turn."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise QuantkitError("`messages` must be a list of at least one message.")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-        if not has_role or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            raise QuantkitError(f"Message {number} needs a `role` and a `content`, both strings.")
-        role = message["role"].strip().lower()
-        if not any(f"{quote}{role}{quote}" in template for quote in "'\"" if role):
-            require_choice("role", role, ROLES)
-        checked.append({**message, "role": role})
-    return checked
 
 
 def _reject(message: str) -> NoReturn:

@@ -5,6 +5,12 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 LOOKBEHIND = 4  # tokens decoded before the new ones: a token's spelling may depend on its neighbour
+THINK, THOUGHT = "<think>", "</think>"
+
+
+def undecided(text: str, markers: Sequence[str]) -> int:
+    """How many of a text's last characters may yet become one of the markers."""
+    return max((n for own in markers for n in range(1, len(own)) if text.endswith(own[:n])), default=0)
 
 
 class Reply:
@@ -20,25 +26,23 @@ class Reply:
         self._settle()
 
     def close(self) -> None:
-        self._closed = True
         if not self.stopped:
-            self._settle()
+            self._settle(last=True)
+        self._closed = True
 
-    def _settle(self) -> None:
+    def _settle(self, last: bool = False) -> None:
         old, whole = (self.tokenizer.decode(ids) for ids in (self._settled, self._settled + self._pending))
-        if whole.endswith("\ufffd") and not self._closed:
+        if whole.endswith("\ufffd") and not last:
             return  # the character's other bytes may follow
-        searched = len(self.text)
         # Where the earlier tokens begin inside a character, their spelling changes, so decode the new ones alone.
-        self.text += whole[len(old) :] if whole.startswith(old) else self.tokenizer.decode(self._pending)
+        text = self.text + (whole[len(old) :] if whole.startswith(old) else self.tokenizer.decode(self._pending))
         self._settled, self._pending = self._pending if whole != old else self._settled, []
-        found = [at for stop in self.stops if (at := self.text.find(stop, max(0, searched - len(stop)))) >= 0]
-        if found:
-            self.text, self.stopped = self.text[: min(found)], True
+        found = [at for stop in self.stops if (at := text.find(stop, max(0, len(self.text) - len(stop)))) >= 0]
+        self.text, self.stopped = text[: min(found, default=None)], bool(found)
 
     def take(self) -> str:
-        """The text since the last call, less an ending that may yet become a stop string."""
-        undecided = [n for stop in self.stops for n in range(1, len(stop)) if self.text.endswith(stop[:n])]
-        end = len(self.text) - (0 if self._closed else max(undecided, default=0))
-        piece, self._given = self.text[self._given : end], max(end, self._given)
+        """The text since the last call, less an ending that may yet become a stop string. Another thread may ask."""
+        closed, text = self._closed, self.text
+        end = len(text) - (0 if closed else undecided(text, self.stops))
+        piece, self._given = text[self._given : end], max(end, self._given)
         return piece

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.backends.base import PAGE_TOKENS, STEP_ROWS, Backend
+from quantkit.machine import return_freed_memory
 
 
 @dataclass
@@ -72,11 +73,23 @@ class Runner:
                 chunk = tokens[start : start + STEP_ROWS]
                 yield from self.advance([Work(context, chunk, len(chunk))])
         finally:
-            self.release(context)
+            self.rewind(context)
 
-    def release(self, context: Context) -> None:
-        self._free += context.pages
-        context.length, context.pages = 0, []
+    def rewind(self, context: Context, length: int = 0) -> None:
+        """Forget all past `length` tokens. A recurrent state cannot go back, so it starts again."""
+        context.length = length if self.backend.rewinds or length == context.length else 0
+        self._free += context.pages[pages_for(context.length) :]
+        del context.pages[pages_for(context.length) :]
+
+    def page_of(self, data: np.ndarray) -> int:
+        """A new page with what the backend's `read_page` gave."""
+        self.backend.write_page(page := self._take_page(), data)
+        return page
+
+    def trim(self) -> None:
+        """Give back the memory of the pages that are not in use."""
+        self.backend.drop_pages(list(self._free))
+        return_freed_memory()
 
     def _take_page(self) -> int:
         if self._free:

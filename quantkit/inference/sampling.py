@@ -1,13 +1,15 @@
 """From logits to the next token."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from quantkit.errors import QuantkitError, require_at_least
+from quantkit.inference.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,11 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 is no limit
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0  # these two count only the reply's tokens
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_at_least("--top-k", self.top_k, 0)
@@ -25,6 +31,12 @@ class Sampling:
             raise QuantkitError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
         if not 0 < self.repetition_penalty < math.inf:
             raise QuantkitError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}.")
+        if not 0 <= self.min_p <= 1:
+            raise QuantkitError(f"min_p must be from 0 to 1, not {self.min_p}.")
+        if not all(
+            abs(own) <= 100 for own in (self.frequency_penalty, self.presence_penalty, *self.logit_bias.values())
+        ):
+            raise QuantkitError("frequency_penalty, presence_penalty and logit_bias must be from -100 to 100.")
 
     @classmethod
     def over(cls, defaults: Mapping[str, Any], **given: Any) -> "Sampling":
@@ -33,7 +45,9 @@ class Sampling:
         defaults = {key: value for key, value in defaults.items() if key == "temperature" or value not in (0, -1)}
         chosen = {key: defaults.get(key) if value is None else value for key, value in given.items()}
         if given["temperature"] is None:
-            samples = defaults.get("do_sample") or given["top_p"] is not None or given["top_k"] is not None
+            samples = defaults.get("do_sample") or any(
+                given.get(key) is not None for key in ("top_p", "top_k", "min_p")
+            )
             chosen["temperature"] = (
                 (1.0 if chosen["temperature"] is None else chosen["temperature"]) if samples else 0.0
             )
@@ -44,14 +58,31 @@ class Sampler:
     """Draws one random number for each token, so a seed gives the same text however tokens are batched."""
 
     def __init__(self, sampling: Sampling, seed: int | None) -> None:
-        require_at_least("--seed", seed, 0)
         self.sampling, self.random = sampling, np.random.default_rng(seed)
+        self.constraint: Constraint | None = None
+        self._drawn: Counter[int] = Counter()
 
     def __call__(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        settings = self.sampling
+        token = self._draw(self._adjusted(logits, history))
+        self._drawn[token] += 1
+        if self.constraint:
+            self.constraint.accept(token)
+        return token
+
+    def _adjusted(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
+        settings, logits = self.sampling, logits.copy()
         if settings.repetition_penalty != 1:
-            logits, seen = logits.copy(), np.asarray(history)
+            seen = np.asarray(history)
             logits[seen] *= np.where(logits[seen] > 0, 1 / settings.repetition_penalty, settings.repetition_penalty)
+        if settings.frequency_penalty or settings.presence_penalty:
+            counts = np.array(list(self._drawn.values()))
+            logits[list(self._drawn)] -= settings.frequency_penalty * counts + settings.presence_penalty
+        if settings.logit_bias:
+            logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
+        return self.constraint.masked(logits) if self.constraint else logits
+
+    def _draw(self, logits: np.ndarray) -> int:
+        settings = self.sampling
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise QuantkitError("The model's logits are not finite. Its weights are damaged: download them again.")
@@ -63,6 +94,8 @@ class Sampler:
         weights = np.exp(
             ((logits[tokens] if len(tokens) < len(logits) else logits) - logits[best]) / settings.temperature
         )
+        if settings.min_p:
+            weights[weights < settings.min_p] = 0
         if settings.top_p < 1:
             kept = _nucleus(weights, settings.top_p)
             tokens, weights = tokens[kept], weights[kept]

@@ -122,4 +122,4 @@ class DraftModel:
         return self.guess
 
     def close(self) -> None:
-        self.runner.release(self.context)
+        self.runner.rewind(self.context)

@@ -1,7 +1,6 @@
 """Compile kernels once, and keep them on disk."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +10,8 @@ from typing import Any
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 
+from quantkit.machine import cache_root
+
 helper = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapper=True, _nrt=False)
 """For functions that only kernels call. They are compiled into their callers, and only when those are."""
 
@@ -19,10 +20,7 @@ helper = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapp
 def cache_folder() -> Path:
     """Numba notices a change in a kernel's own file but not in its callees', so the name covers all the sources."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = os.environ.get("QUANTKIT_CACHE") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quantkit"
-    )
-    return Path(root, "kernels", hashlib.sha256(sources).hexdigest()[:16])
+    return Path(cache_root(), "kernels", hashlib.sha256(sources).hexdigest()[:16])
 
 
 @contextmanager

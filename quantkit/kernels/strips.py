@@ -1,8 +1,10 @@
 """Lay a linear's weights out in the strips that the tiles read."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +28,6 @@ from quantkit.kernels.tiles import HALVES, LINE, WIDTH
 from quantkit.weights import BFLOAT16, PER_CHANNEL, QuantizedWeight, Scheme, Weight
 
 LONGEST_BLOCK = 128
-FLOAT16_MAX = 65504
 
 
 class Encoding(NamedTuple):
@@ -52,15 +53,20 @@ def round_up(value: int, step: int) -> int:
 
 
 def to_strips(weight: Weight) -> Strips:
-    """FP8, and groups that no vector divides, are widened to 16 bits."""
     if isinstance(weight, np.ndarray):
         return _float_strips(weight if weight.dtype in STORED else weight.astype(np.float32))
-    scheme, columns = weight.scheme, weight.shape[1]
-    block = math.gcd(scheme.group_width(round_up(columns, WIDTH)), LONGEST_BLOCK)
-    scales = weight.scales.astype(np.float32)
-    if scheme.number == "float" or block < LANES or np.abs(scales).max() > FLOAT16_MAX:
+    if not weight.has_kernel:
         return _float_strips(weight.dequantize().astype(BFLOAT16))
-    return _integer_strips(weight, block)
+    return _integer_strips(weight, math.gcd(weight.scheme.group_width(round_up(weight.shape[1], WIDTH)), LONGEST_BLOCK))
+
+
+def joined_strips(parts: Iterator[Strips], rows: int) -> Strips:
+    """From slices of a matrix, all but the last of whole tiles. Only one is held at a time."""
+    first, start = next(parts), 0
+    data = aligned_zeros((round_up(rows, WIDTH) // LANES, *first.data.shape[1:]), np.uint8)
+    for part in chain([first], parts):
+        data[start : (start := start + len(part.data))] = part.data
+    return replace(first, data=data, rows=rows)
 
 
 def _padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:

@@ -56,8 +56,7 @@ def solve(W: Tensor, given: Statistics, scheme: Scheme, positive: bool, workers:
 
     def round_rows(factor: Tensor, target: Tensor, which: Tensor | slice) -> Rounded:
         tried = Grid(*(part[which].expand(-1, LANES) for part in whole)) if whole else trials(target, scheme, positive)
-        arrays = target.numpy(), factor.numpy(), tried.scales.numpy(), tried.zeros.numpy()
-        codes, choice = map(torch.from_numpy, round_group(*arrays, scheme.top, workers))
+        codes, choice = _round_group(target, factor, tried, scheme.top, workers)
         return codes, Grid(*(part.gather(1, choice[:, None]) for part in tried))
 
     codes = torch.empty(rows, columns, dtype=torch.uint8)
@@ -73,6 +72,15 @@ def solve(W: Tensor, given: Statistics, scheme: Scheme, positive: bool, workers:
         group = int(order[start]) // width
         result.scales[:, group], result.zeros[:, group] = grid.scales[:, 0], grid.zeros[:, 0]
     return assemble(_reorder_columns(codes, order.argsort()), result, scheme)
+
+
+def _round_group(target: Tensor, factor: Tensor, tried: Grid, top: int, workers: Workers) -> tuple[Tensor, Tensor]:
+    if target.is_cuda:
+        from quantkit.kernels.gpu import rounding
+
+        return rounding.round_group(target, factor, *tried, top)
+    codes, choice = round_group(target.numpy(), factor.numpy(), tried.scales.numpy(), tried.zeros.numpy(), top, workers)
+    return torch.from_numpy(codes), torch.from_numpy(choice)
 
 
 def _row_feedback(metric: Tensor | None, W: Tensor) -> tuple[Tensor, Tensor] | None:

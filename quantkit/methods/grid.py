@@ -10,8 +10,7 @@ from quantkit.weights import QuantizedWeight, Scheme, pack
 
 SMALLEST_SCALE = 2.0**-24
 # Where a group's largest weight may land on an int4 grid, in steps past its end. The negative end is the longer one.
-PAST_NEGATIVE_END = torch.linspace(-1.0, 2.2, 22)
-PAST_POSITIVE_END = torch.linspace(-0.4, 1.6, 10)
+PAST_NEGATIVE_END, PAST_POSITIVE_END = (-1.0, 2.2, 22), (-0.4, 1.6, 10)  # from, to, and how many
 
 
 class Grid(NamedTuple):
@@ -61,7 +60,8 @@ def trials(weights: Tensor, scheme: Scheme, positive: bool) -> Grid:
     if positive:
         steps = scheme.middle + reach * torch.linspace(-1.0, 2.2, 32)
         return _symmetric(torch.maximum(low.abs() / steps, high / (steps - 1)).abs(), scheme)
-    levels = torch.cat([-scheme.middle - reach * PAST_NEGATIVE_END, scheme.middle - 1 + reach * PAST_POSITIVE_END])
+    below, above = (reach * torch.linspace(*own) for own in (PAST_NEGATIVE_END, PAST_POSITIVE_END))
+    levels = torch.cat([-scheme.middle - below, scheme.middle - 1 + above])
     return _symmetric(torch.where(high > -low, high, low) / levels, scheme)
 
 
@@ -77,5 +77,5 @@ def least_error(weights: Tensor, importance: Tensor, scheme: Scheme, positive: b
 
 def assemble(codes: Tensor, grid: Grid, scheme: Scheme) -> QuantizedWeight:
     """From codes [rows, columns] and a grid [rows, groups]."""
-    zeros = None if scheme.symmetric else grid.zeros.to(torch.uint8).numpy()
-    return QuantizedWeight(scheme, pack(codes.to(torch.uint8).numpy(), scheme.bits), grid.scales.half().numpy(), zeros)
+    whole, zeros, scales = (own.cpu().numpy() for own in (codes.byte(), grid.zeros.byte(), grid.scales.half()))
+    return QuantizedWeight(scheme, pack(whole, scheme.bits), scales, None if scheme.symmetric else zeros)

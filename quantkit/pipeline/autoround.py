@@ -53,7 +53,7 @@ class AutoRoundDriver(Driver):
             layer_config={own: _settings(schemes.get(name)) for name, own in names.items()},
             iters=self.run.plan.iterations,
             batch_size=min(BATCH_SIZE, sum(len(chunk.lengths) for chunk in self.run.teaching)),
-            device_map="cpu",
+            device_map=str(self.run.device),
             enable_torch_compile=False,  # it would need a C++ compiler
             amp=self.run.dtype == torch.bfloat16,
         )
@@ -104,8 +104,12 @@ def _settings(scheme: Scheme | None) -> dict[str, Any]:
 
 def _result(linear: Any, scheme: Scheme) -> QuantizedWeight:
     """auto-round keeps the rounded weights and their grid, but not the integers."""
-    scales = linear.scale.detach().float().reshape(len(linear.weight), -1)
-    zeros = torch.full_like(scales, scheme.middle) if scheme.symmetric else linear.zp.detach().float().view_as(scales)
-    groups = linear.weight.detach().float().unflatten(1, (scales.shape[1], -1))
+    scales = torch.as_tensor(linear.scale).detach().float().reshape(len(linear.weight), -1)
+    zeros = (
+        torch.full_like(scales, scheme.middle)
+        if scheme.symmetric
+        else torch.as_tensor(linear.zp).detach().float().view_as(scales)
+    )
+    groups = torch.as_tensor(linear.weight).detach().float().unflatten(1, (scales.shape[1], -1))
     codes = Grid(scales[..., None], zeros[..., None]).codes(groups, scheme)
     return assemble(codes.flatten(1), Grid(scales, zeros), scheme)

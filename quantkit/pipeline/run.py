@@ -47,7 +47,7 @@ class Run:
     ) -> None:
         """With no `rows`, weights are rounded to nearest. `held_out` rows pass through, but teach nothing."""
         self.network, self.plan, self.dtype, self.shelf = network, plan, dtype or compute_dtype(), Shelf(scratch)
-        self.team = team
+        self.team, self.device = team, torch.get_default_device()
         self.workers = Workers(torch.get_num_threads())
         self.builder = LinearBuilder(self.workers, CHUNK_TOKENS)
         self.tokens, self.has_streams = sum(map(len, rows)), bool(rows or held_out)
@@ -71,6 +71,10 @@ class Run:
         if not self.has_streams:
             return nn.Identity()
         int4 = isinstance(weight, QuantizedWeight) and weight.scheme.bits == 4
+        if int4 and self.tokens and self.device.type == "cuda":
+            from quantkit.backends.gpu_linears import GpuLinears
+
+            return GpuLinears(self.device, self.dtype, race=False).module(weight, bias)
         if int4 and self.tokens and math.prod(weight.shape) >= KERNEL_WEIGHTS:
             return on_tensors(Linear(to_strips(weight), bias, self.builder))
         return PlainLinear(weight, bias, self.dtype)

@@ -2,10 +2,17 @@
 
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quantkit.pipeline.budgets import SHELF_BYTES
+from quantkit.kernels import gpu
+from quantkit.pipeline.budgets import GPU_WORKING_SHARE, SHELF_BYTES
+
+
+def restored(tensor: Tensor) -> Tensor:
+    """A copy is aligned as a held tensor is, so products round alike, and it keeps no file mapped."""
+    return tensor.to(torch.get_default_device(), copy=True)
 
 
 class Shelf:
@@ -17,16 +24,21 @@ class Shelf:
 
     def __setitem__(self, name: str, tensor: Tensor) -> None:
         self.discard(name)
-        if tensor.nbytes <= self.room:
+        if self._has_room(tensor):
             self._held[name] = tensor
             self.room -= tensor.nbytes
         else:
             self.folder.mkdir(parents=True, exist_ok=True)
-            save_file({"": tensor.contiguous()}, self.folder / name)
+            save_file({"": tensor.contiguous().cpu()}, self.folder / name)
+
+    def _has_room(self, tensor: Tensor) -> bool:
+        if not tensor.is_cuda:
+            return tensor.nbytes <= self.room
+        free, total = gpu.memory(tensor.device)
+        return free >= GPU_WORKING_SHARE * total
 
     def __getitem__(self, name: str) -> Tensor:
-        # A copy is aligned as a held tensor is, so products round alike, and it keeps no file mapped.
-        return self._held[name] if name in self._held else load_file(self.folder / name)[""].clone()
+        return self._held[name] if name in self._held else restored(load_file(self.folder / name)[""])
 
     def pop(self, name: str) -> Tensor:
         tensor = self[name]

@@ -4,10 +4,12 @@ import shutil
 import time
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from quantkit.formats.tensors import flush
 from quantkit.pipeline.run import Run
+from quantkit.pipeline.shelf import restored
 
 LEAST_SECONDS = 60.0  # between two
 MOST_SHARE = 0.02  # of the run's time
@@ -23,8 +25,10 @@ class Snapshots:
         own = {int(path.name) for path in self.folder.glob("*") if path.name.isdigit() and int(path.name) <= finished}
         blocks = max(set.intersection(*self.run.team.gather(own)), default=0)
         for chunk in self.run.chunks if blocks else ():
-            for stream, tensor in load_file(self.folder / str(blocks) / str(chunk.number)).items():
-                chunk[stream] = tensor.clone()
+            saved = load_file(self.folder / str(blocks) / str(chunk.number))
+            chunk.errors = saved.pop("errors").tolist()
+            for stream, tensor in saved.items():
+                chunk[stream] = restored(tensor)
         return blocks
 
     def save_if_due(self, blocks: int) -> None:
@@ -32,7 +36,10 @@ class Snapshots:
             return
         (partial := self.folder / "partial").mkdir(parents=True, exist_ok=True)
         for chunk in self.run.chunks:
-            save_file({stream: chunk[stream] for stream in self.run.streams}, partial / str(chunk.number))
+            errors = {"errors": torch.tensor(chunk.errors, device="cpu")}
+            save_file(
+                {stream: chunk[stream].cpu() for stream in self.run.streams} | errors, partial / str(chunk.number)
+            )
             flush(partial / str(chunk.number))
         self._remove(self.folder / str(blocks))
         partial.rename(self.folder / str(blocks))

@@ -13,14 +13,15 @@ PANEL = 256
 
 def compute_dtype() -> torch.dtype:
     """bfloat16 is several times faster than float32 on CPUs that have instructions for it, and slower elsewhere."""
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    quick = torch.get_default_device().type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if quick else torch.float32
 
 
 @contextmanager
-def _products_in(dtype: torch.dtype) -> Iterator[None]:
-    """Multiply in `dtype`, but sum and return float32: a bfloat16 result is too coarse for a Hessian."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "bf16" if dtype == torch.bfloat16 else "ieee"
+def _products_in(dtype: torch.dtype, on_gpu: bool) -> Iterator[None]:
+    """Multiply narrow numbers if `dtype` is one, but sum and return float32: less is too coarse for a Hessian."""
+    matmul, narrow = (torch.backends.cuda.matmul, "tf32") if on_gpu else (torch.backends.mkldnn.matmul, "bf16")  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, narrow if dtype == torch.bfloat16 else "ieee"
     try:
         yield
     finally:
@@ -36,7 +37,7 @@ class Moments:
 
     def add(self, x: Tensor, y: Tensor) -> None:
         x = x.float()
-        with _products_in(self.dtype):
+        with _products_in(self.dtype, x.is_cuda):
             for start in range(0, x.shape[1], PANEL):  # it is symmetric, so half of the work will do
                 stop = start + PANEL
                 self._lower[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])

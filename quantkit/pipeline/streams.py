@@ -52,6 +52,7 @@ class Chunk(WholeRows):
         streams: Sequence[str],
     ) -> None:
         self.number, self.teaches, self.shelf, self.streams = number, teaches, shelf, streams
+        self.errors: list[float] = []
         super().__init__(network, rows)
 
     def enter(self, residual: Tensor) -> None:
@@ -67,8 +68,13 @@ class Chunk(WholeRows):
     def pop(self, name: str) -> Tensor:
         return self.shelf.pop(f"{name}-{self.number}")
 
+    def note_error(self) -> None:
+        """The squared distance between the streams, as a share of the exact one, summed over the tokens."""
+        exact = self["exact"]
+        self.errors.append(float(((self["noisy"] - exact).norm(dim=-1) / exact.norm(dim=-1).add(1e-6)).square().sum()))
+
     def noise(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self.number)
+        return torch.Generator(self.tokens.device).manual_seed(self.number)
 
 
 def batched(rows: Sequence[list[int]]) -> list[list[list[int]]]:

@@ -1,26 +1,144 @@
-"""Have a model write calibration rows of its own."""
+"""Have a model write a calibration file, from the bundled prompts."""
 
+import hashlib
+import json
 import random
-from collections.abc import Iterator, Sequence
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO
 
-from quantkit.calibration.rows import Row
-from quantkit.inference.batching import Batcher, Job
-from quantkit.inference.runner import Runner
-from quantkit.inference.sampling import Sampler, Sampling
-from quantkit.progress import Progress
+import yaml
 
-BATCH_SIZE = 32
-OPENING_TOKENS = 64  # enough for a chat template's system turn and a question
-SAMPLING = Sampling(temperature=1.0, top_k=100)
+from quantkit import bundle
+from quantkit.errors import QuantkitError, require_at_least
+from quantkit.formats.files import Location
+from quantkit.formats.output import exclusive
+from quantkit.formats.tool_calls import calls_in
+from quantkit.inference.job import Job
+from quantkit.inference.loading import load
+from quantkit.inference.model import Model
+from quantkit.inference.options import Options
+from quantkit.progress import Progress, silent
+
+BATCH_SIZE, LONG_ROWS = 32, 6
+SAMPLING: Options = {"temperature": 0.85, "top_p": 0.97, "top_k": 0, "repetition_penalty": 1.03}
+LEAST_ENTROPY = 0.2  # a reply that compresses below this share of its size is stuck in a loop
+MARK = "quantkit_row"
 
 
-def continue_rows(runner: Runner, rows: Sequence[Row], tokens: int, length: int, progress: Progress) -> list[Row]:
-    """About `tokens` tokens in rows of `length`, each going on from the opening of one of `rows`."""
-    rows, count = random.Random(0).sample(rows, len(rows)), -(-tokens // length)
-    openings = (rows[number % len(rows)][: min(OPENING_TOKENS, length // 2)] for number in range(count))
-    jobs = [Job(opening, length, Sampler(SAMPLING, seed)) for seed, opening in enumerate(openings)]
-    finished: Iterator[Job] = (job for job in Batcher(runner).run(jobs, BATCH_SIZE) if job.finish_reason)
-    progress("Writing calibration rows", 0, count)
-    for done, _ in enumerate(finished, 1):
-        progress("Writing calibration rows", done, count)
-    return [job.tokens for job in jobs]
+@dataclass(frozen=True)
+class Calibrated:
+    output: str
+    rows: int
+    tokens: int
+    resumed: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Request:
+    section: dict[str, Any]
+    prompt: str
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": own} for own in self.section.get("functions", ())]
+
+    def job(self, model: Model, length: int, seed: int) -> Job:
+        raw, long = (self.section.get(key, False) for key in ("raw", "long"))
+        options: Options = {"raw": raw, "tools": self.tools or None, "max_new_tokens": length, "seed": seed}
+        if long:
+            options |= {"max_new_tokens": LONG_ROWS * length, "logit_bias": dict.fromkeys(model.end_tokens, -100)}
+        return model.job(self.prompt, SAMPLING | options, most=model.batcher.most_tokens)
+
+    def record(self, model: Model, reply: str) -> dict[str, Any] | None:
+        if not reply.strip() or len(zlib.compress(reply.encode())) < LEAST_ENTROPY * len(reply):
+            return None
+        if self.section.get("raw") or model.tokenizer.chat_template is None:
+            return {"text": self.prompt + reply}
+        answer: dict[str, Any] = {"role": "assistant", "content": reply}
+        if calls := calls_in(reply, {own["name"]: own["parameters"] for own in self.section.get("functions", ())}):
+            made = [{"type": "function", "function": {"name": name, "arguments": given}} for name, given in calls]
+            answer |= {"content": "", "tool_calls": made}
+        return {"messages": [{"role": "user", "content": self.prompt}, answer]} | (
+            {"tools": self.tools} if self.tools else {}
+        )
+
+
+def _requests(seed: int, held_out: bool) -> Iterator[Request]:
+    """Every topic once, in a random order, and then again in its next form."""
+    sections = yaml.safe_load(bundle.PROMPTS.read_text(encoding="utf-8")).values()
+    for turn in count(seed):
+        requests = [
+            Request(own, own["forms"][(index + turn) % len(own["forms"])].replace("{}", topic))
+            for own in sections
+            for index, topic in enumerate(own["held_out" if held_out else "topics"])
+        ]
+        random.Random(turn).shuffle(requests)
+        yield from sorted(requests, key=lambda own: not own.section.get("long"))  # or they would end the run alone
+
+
+def calibrate(
+    model: Location,
+    output: Location,
+    backend: str = "auto",
+    *,
+    samples: int = 128,
+    seq_len: int = 512,
+    seed: int = 0,
+    held_out: bool = False,
+    progress: Progress = silent,
+    **loading: Any,
+) -> Calibrated:
+    """Write a little over `samples` x `seq_len` tokens, or add to a file that the same model and seed began."""
+    for flag, value, least in (("--samples", samples, 1), ("--seq-len", seq_len, 16), ("--seed", seed, 0)):
+        require_at_least(flag, value, least)
+    start, path, wanted = time.perf_counter(), Path(output).expanduser(), samples * seq_len
+    writer = load(model, backend, **loading)
+    run = hashlib.sha256(repr([writer.checkpoint.config, seq_len, seed, held_out]).encode()).hexdigest()[:8]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with exclusive(path.with_name(f".{path.name}.lock"), path), path.open("a+b") as file:
+        sizes, asked = _resume(file, path, run), dict[Job, tuple[int, Request]]()
+        resumed = len(sizes)
+
+        def jobs() -> Iterator[Job]:
+            for number, request in enumerate(_requests(seed, held_out)):
+                if sum(sizes.values()) + sum(job.most_tokens for job in asked) / 2 >= wanted:
+                    return
+                if number not in sizes and number not in wasted:
+                    asked[job := request.job(writer, seq_len, seed * 2**32 + number)] = number, request
+                    yield job
+
+        wasted: set[int] = set()
+        while sum(sizes.values()) < wanted:
+            for job in (own for own in writer.run(jobs(), BATCH_SIZE) if own.finish_reason):
+                number, request = asked.pop(job)
+                if record := request.record(writer, writer.result(job).text):
+                    sizes[number] = len(job.tokens)
+                    line = json.dumps({MARK: [run, number, sizes[number]]} | record, ensure_ascii=False)
+                    file.write(line.encode() + b"\n")
+                    file.flush()
+                    progress("Writing", min(sum(sizes.values()), wanted), wanted)
+                else:
+                    wasted.add(number)
+                if len(wasted) > BATCH_SIZE + 4 * len(sizes):
+                    raise QuantkitError(f"Most replies of {model} are empty or loop. Calibrate on other text.")
+    return Calibrated(str(output), len(sizes), sum(sizes.values()), resumed, time.perf_counter() - start)
+
+
+def _resume(file: BinaryIO, path: Path, run: str) -> dict[int, int]:
+    """The tokens of each row that is there. A half-written last one is removed."""
+    file.seek(0)
+    opening, sizes, size = json.dumps({MARK: [run]}).encode()[:-2], {}, 0
+    for line in file:
+        if not (line.startswith(opening) or opening.startswith(line)):
+            raise QuantkitError(f"{path} holds something other than this run's rows. Choose another -o, or remove it.")
+        if line.endswith(b"\n"):
+            _, number, tokens = json.loads(line)[MARK]
+            sizes[number], size = tokens, size + len(line)
+    file.truncate(size)
+    return sizes

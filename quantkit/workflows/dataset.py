@@ -4,16 +4,16 @@ import logging
 from dataclasses import dataclass
 
 from quantkit import bundle
-from quantkit.calibration.rows import Row, RowReader
+from quantkit.calibration.rows import SPARE_ROW, Drawn, Row, RowReader
+from quantkit.calibration.sources import Source, sources_of
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.files import file_digest, local_paths
-from quantkit.formats.tokenizer import has_tokenizer
+from quantkit.formats.tokenizer import Tokenizer, has_tokenizer
 from quantkit.workflows.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_ROW = 256
+SHOWN = 400  # characters
 SPREAD_ROW = 512
 
 
@@ -23,30 +23,42 @@ class Calibration:
     rows: list[Row]
     spare: list[Row]  # the bundled corpus, where a second pass can add it to the user's rows
     held_out: list[Row]
+    own_held_out: bool  # they are from the user's sources
+    description: str
 
 
 def gather(source: Checkpoint, recipe: Recipe) -> Calibration:
-    paths = local_paths(recipe.calibration) or [bundle.CORPUS]
+    """Rows are held out of the user's sources only if those have more than calibration takes."""
+    sources, wanted = sources_of(recipe.calibration) or [Source(bundle.CORPUS)], recipe.held_out_tokens
     if recipe.method == "rtn":
         if recipe.calibration:
             log.warning("The rtn method uses no calibration, so those files are not read.")
-        paths = []
-    reader = RowReader(source, recipe.seq_len)
-    rows = reader.read(paths, recipe.samples * recipe.seq_len)
-    if paths:
-        if not rows:
-            raise QuantkitError(f"{paths[0]} holds no text. Give a file with some.")
-        log.info(f"Calibrating on {sum(map(len, rows)):,} tokens in {len(rows):,} rows.")
-    digests = [file_digest(path) for path in paths]
-    reads_text = recipe.held_out_tokens and has_tokenizer(source.files)
-    if not (reads_text and reader.tokenizer.backend.get_vocab_size() <= source.vocabulary):
-        if recipe.extra_samples:
-            raise QuantkitError("extra_samples needs held_out_tokens and the model's tokenizer, to compare its passes.")
-        return Calibration(digests, rows, [], [])
+        sources = []
+    reader = RowReader(source, recipe.seq_len, recipe.pack)
+    drawn = reader.draw(sources, recipe.samples * recipe.seq_len, wanted * bool(recipe.calibration))
+    reads_text = has_tokenizer(source.files) and reader.tokenizer.backend.get_vocab_size() <= source.vocabulary
+    if recipe.extra_samples and not (wanted and reads_text):
+        raise QuantkitError("extra_samples needs held_out_tokens and the model's tokenizer, to compare its passes.")
     extra = recipe.extra_samples * recipe.seq_len if recipe.calibration else 0
     spare = reader.read([bundle.CORPUS], extra) if extra else []
-    held_out = RowReader(source, HELD_OUT_ROW).read([bundle.HELD_OUT], recipe.held_out_tokens)
-    return Calibration(digests, rows, spare, held_out)
+    held_out, own = drawn.spare, sum(map(len, drawn.spare)) == wanted > 0
+    if not own:
+        held_out = RowReader(source, SPARE_ROW).read([bundle.HELD_OUT], wanted) if wanted and reads_text else []
+    description = _described(sources, drawn, reader.tokenizer if reads_text else None) if sources else ""
+    return Calibration([each.digest for each in sources], drawn.rows, spare, held_out, own, description)
+
+
+def _described(sources: list[Source], drawn: Drawn, tokenizer: Tokenizer | None) -> str:
+    counts = [0] * len(sources)
+    for origin, row in zip(drawn.origins, drawn.rows, strict=True):
+        counts[origin] += len(row)
+    shares = ", ".join(f"{count:,} from {own.name}" for own, count in zip(sources, counts, strict=True))
+    lines = [f"Calibrating on {sum(counts):,} tokens in {len(drawn.rows):,} rows{f': {shares}' * (len(sources) > 1)}."]
+    if tokenizer and sources[0].place != bundle.CORPUS:
+        text = tokenizer.decode(drawn.rows[0])
+        shown = text if len(text) <= SHOWN else f"{text[: SHOWN - 100]} [...] {text[-100:]}"
+        lines.append(f"The first, as the model reads it: {shown!r}")
+    return "\n".join(lines)
 
 
 def spread(rows: list[Row], tokens: int) -> list[Row]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from quantkit.backends import open_backend
@@ -27,13 +28,14 @@ from quantkit.pipeline.sensitivity import residual_metrics
 from quantkit.pipeline.snapshots import Snapshots
 from quantkit.progress import Progress
 from quantkit.team import Team
-from quantkit.workflows.calibrate import continue_rows
+from quantkit.workflows.continuation import continue_rows
 from quantkit.workflows.dataset import Calibration, spread
 from quantkit.workflows.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 OUTCOME, ROWS = "outcome.json", "rows.json"
+WORST_LAYERS = 3
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,9 @@ class Passes:
         tokens = recipe.extra_samples * recipe.seq_len - sum(map(len, self.data.spare))
         if tokens > 0 and not (draft / ROWS).exists():
             self.writer.finish(draft)
+            on_gpu = torch.get_default_device().type == "cuda"
             runner, length = (
-                Runner(open_backend(Checkpoint(draft), "cpu")),
+                Runner(open_backend(Checkpoint(draft), "auto" if on_gpu else "cpu")),
                 min(recipe.seq_len, self.writer.source.context),
             )
             rows = continue_rows(runner, self.data.rows + self.data.spare, tokens, length, self.progress)
@@ -127,4 +130,10 @@ class Passes:
         if not (scores := [part for theirs in self.team.gather(own) for part in theirs]):
             return None
         kl, agreement = torch.cat(scores)[:, :2].mean(0).tolist()
-        return {"kl": kl, "top1_agreement": agreement, "tokens": sum(map(len, scores))} if math.isfinite(kl) else None
+        growth = np.sum(self.team.gather(driver.error_growth()), 0) / (tokens := sum(map(len, scores)))
+        branches = zip(self.writer.source.anatomy.branches, growth.tolist(), strict=True)
+        worst = [(own.name, value) for own, value in sorted(branches, key=lambda own: -own[1])[:WORST_LAYERS]]
+        quality = {"kl": kl, "top1_agreement": agreement, "tokens": tokens}
+        quality["text"] = "calibration" if self.data.own_held_out else "bundled"
+        quality["worst_layers"] = [{"name": name, "added_error": value} for name, value in worst if value > 0]
+        return quality if math.isfinite(kl) else None

@@ -14,6 +14,7 @@ from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.files import Location
 from quantkit.formats.writer import Writer
 from quantkit.machine import available_memory, physical_cores
+from quantkit.pipeline.budgets import GPU_WORKING_SHARE
 from quantkit.workflows.dataset import gather
 from quantkit.workflows.forecast import Forecast
 from quantkit.workflows.outline import Outline, outline
@@ -110,7 +111,9 @@ def plan(
 
 def _stored_footprint(anatomy: Anatomy, found: Outline) -> Footprint:
     tensors = {anatomy.canonical(name): tensor for name, tensor in found.tensors.items()}
-    narrow = (found.config.get("quantization_config") or {}).get("bits", 4) <= 4
+    settings = found.config.get("quantization_config") or {}
+    groups = [own.get("weights") or {} for own in (settings.get("config_groups") or {}).values()]
+    narrow = min((own.get("num_bits", 8) for own in groups), default=settings.get("bits", 4)) <= 4
     return Footprint.of(anatomy, {name: own.nbytes for name, own in tensors.items()}, tensors, narrow)
 
 
@@ -143,7 +146,7 @@ def _with_quantizing(result: Planned, forecast: Forecast, tp: int) -> Planned:
     return replace(
         result,
         quantize_ram_bytes=forecast.ram_bytes,
-        quantize_vram_bytes=forecast.working_bytes,
+        quantize_vram_bytes=int(forecast.working_bytes / GPU_WORKING_SHARE),
         quantize_disk_bytes=forecast.disk_bytes,
         quantize_seconds=seconds,
         scheme=str(forecast.writer.contents.schemes[0]),

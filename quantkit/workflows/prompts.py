@@ -11,8 +11,9 @@ from typing import Any, BinaryIO
 from quantkit.calibration.records import numbered_lines, parse_json
 from quantkit.errors import QuantkitError
 from quantkit.formats.output import exclusive
-from quantkit.inference.batching import Job
-from quantkit.inference.model import Model, Options
+from quantkit.inference.job import Job
+from quantkit.inference.model import Model
+from quantkit.inference.options import Options
 from quantkit.progress import Progress, silent
 
 MARK = "quantkit_request"

@@ -1,6 +1,7 @@
 """Quantize a model, from its files to a finished output."""
 
 import hashlib
+import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantkit import __version__
-from quantkit.errors import QuantkitError, require_choice
+from quantkit.errors import QuantkitError
 from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint, require_finite
 from quantkit.formats.companions import companion_files
@@ -22,11 +23,14 @@ from quantkit.machine import physical_cores
 from quantkit.progress import Progress, silent
 from quantkit.team import ALONE, Team
 from quantkit.workflows.dataset import gather
+from quantkit.workflows.device import chosen_device, require_device
 from quantkit.workflows.export import Exported, deliver, require_gguf_name
 from quantkit.workflows.forecast import Forecast
 from quantkit.workflows.plan import memory_shortfall, require_room_before_download
 from quantkit.workflows.recipe import DEFAULT, chosen_recipe
 from quantkit.workflows.selection import select
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def quantize(
     *,
     adapter: Location | None = None,
     tp: int = 1,
-    device: str = "cpu",
+    device: str = "auto",
     revision: str | None = None,
     team: Team = ALONE,
     progress: Progress = silent,
@@ -54,7 +58,7 @@ def quantize(
 ) -> Quantized:
     """Quantize a folder or Hub id into `output`. Keyword arguments that are not None override the recipe's keys."""
     start = time.perf_counter()
-    require_choice("device", device, ["cpu"])
+    require_device(device)
     chosen = chosen_recipe(recipe, overrides)
     if team.size > 1 and chosen.method == "autoround":
         raise QuantkitError("The autoround method runs in one process. Start it without torchrun.")
@@ -70,6 +74,8 @@ def quantize(
     kind, contents = select(source, chosen, tp)
     require_gguf_name(target, kind, source)
     data = gather(source, chosen)
+    if data.description:
+        log.info(data.description)
     companion_files(source.files)  # downloads them now, not after hours of work
     settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
     writer, lengths = Writer(source, contents, kind), list(map(len, data.rows))
@@ -81,10 +87,14 @@ def quantize(
     if len(set(team.gather(key))) > 1:
         raise QuantkitError("The processes differ in weights, calibration, recipe or release. Give each the same.")
     # torch is imported from here on, so that any mistake above is reported at once.
+    from quantkit.architectures.modules import computing_on
     from quantkit.workflows.budget import spend_bits
     from quantkit.workflows.passes import Passes
 
-    with target.writing(key, forecast.disk_bytes) if team.leads else target.helping(key, team.rank) as folder:
+    with (
+        computing_on(chosen_device(device, forecast, team)),
+        target.writing(key, forecast.disk_bytes) if team.leads else target.helping(key, team.rank) as folder,
+    ):
         if chosen.target_bits is not None:
             if team.leads:
                 contents = spend_bits(source, contents, kind, chosen.target_bits, data.rows, folder, progress)

@@ -11,8 +11,9 @@ import yaml
 
 from quantkit import bundle
 from quantkit.calibration.records import reading
+from quantkit.calibration.sources import Source, sources_of
 from quantkit.errors import QuantkitError, require_at_least, require_choice
-from quantkit.formats.files import Location, local_paths
+from quantkit.formats.files import Location
 from quantkit.formats.writer import FORMATS
 from quantkit.weights import PER_CHANNEL, Scheme
 
@@ -37,6 +38,7 @@ class Recipe:
     calibration: list[str] = field(default_factory=list)
     samples: int = 128
     seq_len: int = 512
+    pack: bool = False
     extra_samples: int = 0
     correction: float = 0.5
     fisher: bool = False
@@ -100,7 +102,7 @@ def bundled() -> dict[str, Path]:
 
 def chosen_recipe(location: Location, overrides: dict[str, Any]) -> Recipe:
     """A recipe with those of `overrides` that are not None."""
-    files = [os.fspath(path) for path in local_paths(overrides.get("calibration") or ())]
+    files = list(map(str, sources_of(overrides.get("calibration") or ())))
     changes = overrides | {"calibration": files or None}
     return load_recipe(location).overridden({key: value for key, value in changes.items() if value is not None})
 
@@ -125,4 +127,4 @@ def load_recipe(location: Location) -> Recipe:
         recipe = Recipe().overridden(content)
     except (yaml.YAMLError, QuantkitError) as error:
         raise QuantkitError(f"Recipe {path}: {' '.join(str(error).split())}") from error
-    return replace(recipe, calibration=[str(path.parent / Path(own).expanduser()) for own in recipe.calibration])
+    return replace(recipe, calibration=[str(Source.parse(own, path.parent)) for own in recipe.calibration])
