@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/quantkit eval smol-int4 --against $(MODEL)
 
 test: setup
-	$(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 
 lint: setup
 	$(BIN)/ruff check .

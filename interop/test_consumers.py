@@ -9,7 +9,7 @@ import quantkit
 from interop.compare import TEXT, gap, ours, theirs
 from interop.environments import python
 from quantkit.formats.gguf_vocabulary import SPLITTERS
-from tests.test_backends import LLAMA3
+from tests.test_families import LLAMA3, MODELS
 from tests.tiny import make_model
 
 FP16 = 0.02  # how far 16-bit arithmetic moves a log-probability, on average
@@ -149,3 +149,13 @@ def test_mixed_schemes(shortened, tmp_path, loader, kind, bits):
     result = quantkit.quantize(shortened(), tmp_path, format=kind, target_bits=bits, samples=2, held_out_tokens=0)
     assert ";" in result.scheme
     assert_agrees(loader, tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gemma3 text", "phi3", "granite", "starcoder2", "gpt2", "mixtral", "qwen3-moe", "maverick"]
+)
+def test_vllm_runs_other_families(rounded, tmp_path, name):
+    _, family, changes, _ = next(own for own in MODELS if own[0] == name)
+    checkpoint = rounded(make_model(tmp_path / "model", family, **changes))
+    assert quantkit.check(checkpoint).loads
+    assert_agrees("vllm", checkpoint, checkpoint, "--dtype", "bfloat16")

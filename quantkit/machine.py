@@ -3,7 +3,8 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -57,6 +58,11 @@ def return_freed_memory() -> None:
     """glibc keeps freed pages that lie between live ones, and over many blocks those add up."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
+
+
+def timings(work: Callable[[], object], rounds: int = 4) -> list[float]:
+    """In seconds, the quickest first."""
+    return sorted(timeit.repeat(work, number=1, repeat=rounds))
 
 
 def peak_memory() -> int:

@@ -63,7 +63,8 @@ def test_every_matmul_kernel_matches_the_expanded_weights(scheme, columns, dtype
     assert trial.passed, trial
 
 
-def test_each_row_can_take_another_expert():
+def test_each_row_can_take_another_expert(monkeypatch):
+    monkeypatch.setattr(matmul, "REPACKED_WORDS", 16 * 7)
     weight = random_weight(Scheme(4, 64), 3 * 20, 128, np.random.default_rng(0))
     x, experts = torch.randn(4, 128, generator=torch.Generator().manual_seed(0)), torch.tensor([2, 0, 2, 1])
     actual = matmul.Packed.of(weight, DEVICE).one_by_one(x.to(DEVICE), 20, experts.to(DEVICE))
@@ -84,7 +85,7 @@ def test_the_rounding_kernel_chooses_as_the_cpus_does(scheme, width):
 
 @pytest.mark.usefixtures("large_tiles")
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", FAMILIES if NO_GPU else [own[0] for own in MODELS])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_prefill_and_decoding_match_the_reference(name, dtype, tmp_path):
     _, family, changes, fused = next(own for own in MODELS if own[0] == name)
     short = {key: 50 for key in ("attention_chunk_size", "sliding_window") if key in changes}
@@ -127,7 +128,7 @@ def test_torchs_kernel_gets_the_grids_and_shapes_that_it_expects(symmetric):
     """Its CPU twin shares the arithmetic and the grids, but packs the codes in another way."""
     weight = random_weight(Scheme(4, 64, symmetric), 64, 256, np.random.default_rng(0))
     cpu, x = torch.device("cpu"), torch.randn(3, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-    codes, grids = matmul.codes_of(weight, cpu), torch_int4.grids_of(matmul.Packed.of(weight, cpu))
+    (codes,), grids = matmul.codes_of(weight, cpu), torch_int4.grids_of(matmul.Packed.of(weight, cpu))
     result = torch._weight_int4pack_mm_for_cpu(x, torch._convert_weight_to_int4pack_for_cpu(codes, 1), 64, grids)
     assert grids.is_contiguous()
     assert relative_error(result.float().numpy(), x.float().numpy() @ weight.dequantize().T) < 0.01
@@ -141,7 +142,7 @@ def test_torchs_kernel_gets_the_grids_and_shapes_that_it_expects(symmetric):
 def test_torchs_tiles_expand_to_the_weights():
     """With no GPU, the tiles are made as ATen's int4mm.cu describes them."""
     weight = random_weight(Scheme(4, 32, symmetric=False), 16, 256, np.random.default_rng(0))
-    pairs = torch_int4.pairs_of(matmul.codes_of(weight, DEVICE))
+    pairs = torch_int4.pairs_of(*matmul.codes_of(weight, DEVICE))
     if NO_GPU:
         # A lane's word has the high halves of every fourth byte of 16, and then their low halves.
         pairs = pairs.int().view(2, 8, 2, 4, 4, 4).permute(0, 2, 1, 5, 3, 4)

@@ -1,5 +1,6 @@
 """The server under load and bad input, on a tiny model."""
 
+import asyncio
 import io
 import json
 import random
@@ -23,6 +24,8 @@ from quantkit.inference.prefixes import PrefixCache
 from quantkit.server import requests
 from quantkit.server.choices import divided
 from quantkit.server.conversation import prompt_of
+from quantkit.server.engine import Engine
+from quantkit.server.errors import ApiError
 from tests.serving import served, wait_until_idle
 from tests.tiny import TEXT, our_logits, random_tokens
 
@@ -90,6 +93,7 @@ def test_sampling_fields_reach_the_sampler(server, model):
         (CHAT, {"json": HELLO | {"logit_bias": {"320": 1}}}, 400, "token ids from 320"),
         (CHAT, {"json": HELLO, "headers": {"Host": "rebound.test"}}, 403, "localhost"),
         (CHAT, {"json": HELLO, "headers": {"Origin": "http://other.test"}}, 403, "--cors-origin"),
+        (CHAT, {"json": HELLO | {"repetition_penalty": 1e-300}}, 400, "must be from"),
         (COMPLETE, {"json": {"prompt": [-1]}}, 400, "token ids from -1"),
         (COMPLETE, {"json": {"prompt": ["a"] * 65, "n": 2}}, 400, "up to 128 choices"),
         (COMPLETE, {"json": {"prompt": "a", "suffix": "b"}}, 400, "does not support"),
@@ -251,6 +255,38 @@ def test_a_template_gets_one_system_turn_and_arguments_as_objects(tiny, copy_of)
     (system, turn), (tool,), loud = json.loads(tokenizer.decode(prompt_of(chat, tokenizer)))
     assert (system["content"], tool["function"]["name"], loud) == ("One.\n\nTwo.", "weather", 1)
     assert (turn["tool_calls"][0]["function"]["arguments"], turn["reasoning_content"]) == (json.loads(LIMA), "Hm.")
+
+
+def test_special_and_partial_tokens_are_spelt_apart(server, model):
+    ids = [0, *model.tokenizer.encode_piece("é"), 1]
+    reply = server.http.post(COMPLETE, json={"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}).json()
+    assert reply["choices"][0]["logprobs"]["tokens"] == ["<s>", "bytes:\\xc3", "bytes:\\xa9", "</s>"]
+
+
+def test_a_step_that_fails_is_reported_and_the_next_request_is_answered(int4, monkeypatch):
+    model = quantkit.load(int4)
+
+    async def answered(engine):
+        ticket = engine.submit([job := model.job("Hi", {"max_new_tokens": 2})], streams=False)
+        await anext(ticket.changes())
+        return job.finish_reason
+
+    with Engine(model, None, 2, 2) as engine:
+        with monkeypatch.context() as patch, pytest.raises(ApiError) as raised:
+            patch.setattr(model.runner.backend, "step", lambda *_: 1 / 0)
+            asyncio.run(answered(engine))
+        assert (raised.value.status, asyncio.run(answered(engine))) == (500, "length")
+
+
+def test_a_schema_holds_from_the_end_of_a_thought(tiny, copy_of):
+    (folder := copy_of(tiny)).joinpath("chat_template.jinja").write_text("{{ messages[0].content }}<think>", "utf-8")
+    tokenizer = Tokenizer(Checkpoint(folder).files).backend
+    tokenizer.add_tokens(["</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    bias = {tokenizer.token_to_id("</think>"): 4.0, 1: -100}
+    reply = quantkit.load(folder).generate("Hi", json_schema={"enum": [7]}, logit_bias=bias, temperature=1, seed=1)
+    reasoning, content, _ = divided(reply.text, True, False, True)
+    assert (bool(reasoning), content) == (True, "7")
 
 
 def test_a_port_that_is_taken_is_refused_before_loading(server, cli):

@@ -1,5 +1,6 @@
 """A family's table entry, and what it says of one model's config: the names of its tensors, and its settings."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,9 +8,21 @@ from typing import Any, Literal
 
 from quantkit.architectures.blocks import HEAD, TEXT_PREFIX, VISION, Branch, expert_of, is_head, text_settings
 from quantkit.errors import QuantkitError
+from quantkit.json_kinds import require_kind
 
 Config = Mapping[str, Any]
 MOST_PARTS = 2**17  # blocks times experts
+SKETCH = {
+    "rope_scaling": dict,
+    "rope_parameters": dict.fromkeys(("sliding_attention", "full_attention"), dict),
+    "mlp_only_layers": [int],
+    "moe_layers": [int],
+}
+ROPE_NEEDS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "longrope": ("original_max_position_embeddings",),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +53,10 @@ class Anatomy:
     def __init__(self, kind: str, family: Family, config: Config, wrapped: bool) -> None:
         self.kind, self.family, self.wrapped = kind, family, wrapped
         self.settings: dict[str, Any] = text_settings(config) if wrapped else dict(config)
+        numbers = {
+            key + "!" * ("eps" in key): float for key, own in family.defaults.items() if type(own) in (int, float)
+        }
+        require_kind({**family.defaults, **self.settings}, numbers | SKETCH, "config.json")
         self.prefix = TEXT_PREFIX * wrapped
         self.base, self.head = self.prefix + family.base, self.prefix + HEAD
         self.block_list, self.embedding, self.final_norm = (
@@ -126,6 +143,10 @@ class Anatomy:
         if rope["rope_type"] == "longrope":
             original = "original_max_position_embeddings"
             rope[original] = self[original] or rope.get(original) or self.size("max_position_embeddings")
+        require_kind(rope, {"rope_type!": str, "short_factor": [float], "factor": float}, "config.json's RoPE")
+        for key in (*ROPE_NEEDS.get(rope["rope_type"], ()), *["rope_theta"] * ("rope_theta" in self.family.defaults)):
+            if type(rope.get(key)) not in (int, float) or not 0 < rope[key] < math.inf:
+                raise QuantkitError(f"config.json's RoPE needs a positive number for {key}.")
         return rope
 
     def has_bias(self, linear: str) -> bool:

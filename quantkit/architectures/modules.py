@@ -1,7 +1,7 @@
 """The torch modules that stand in for a transformers model's linears, embeddings and attention."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -88,15 +88,22 @@ class SlicedLinear(nn.Module):
             weight.split(self.heights) if isinstance(weight, QuantizedWeight) else np.array_split(weight, count)
         )
         self.bias, self.dtype = None if bias is None else as_tensor(bias), dtype
+        self._sent: list[Tensor] = []
+
+    def _matrices(self) -> Iterable[Tensor]:
+        matrices = (as_tensor(part, self.dtype) for part in self.parts)
+        if torch.get_default_device().type == "cuda" and not self._sent:  # sending takes longer than multiplying
+            self._sent = list(matrices)
+        return self._sent or matrices
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
-        result = torch.cat([F.linear(x, as_tensor(part, self.dtype)) for part in self.parts], -1)
+        result = torch.cat([F.linear(x, part) for part in self._matrices()], -1)
         return result if self.bias is None else result + self.bias
 
     def transposed(self, y: Tensor) -> Tensor:
-        pairs = zip(y.to(self.dtype).split(self.heights, -1), self.parts, strict=True)
-        return torch.stack([(own @ as_tensor(part, self.dtype)).float() for own, part in pairs]).sum(0)
+        pairs = zip(y.to(self.dtype).split(self.heights, -1), self._matrices(), strict=True)
+        return torch.stack([(own @ part).float() for own, part in pairs]).sum(0)
 
 
 class Function(nn.Module):

@@ -11,7 +11,7 @@ from quantkit.backends.base import TORCH_MODES, Backend
 from quantkit.backends.parallel import Leader, follow
 from quantkit.errors import QuantkitError, require_at_least, require_choice
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.kernels.gpu import NO_DRIVER, why_no_gpu
+from quantkit.kernels.gpu import NO_GPU, why_no_gpu
 from quantkit.machine import physical_cores
 from quantkit.team import ALONE, Team
 
@@ -85,7 +85,7 @@ def open_backend(
     if team.size > 1:
         backend = Leader(backend, team)
     if name == "auto":
-        why = "there is no NVIDIA GPU" if reason == NO_DRIVER else f"cuda cannot run it: {reason}"
+        why = "there is no NVIDIA GPU" if reason == NO_GPU else f"cuda cannot run it: {reason}"
         log.info(f"Backend: {backend.name} ({backend.kernel}), since {why if reason else 'the GPU holds the model'}.")
     activations = {scheme.activations for scheme in checkpoint.contents.schemes}
     if "static" in activations or ("dynamic" in activations and name != "reference"):

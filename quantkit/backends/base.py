@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from quantkit.kernels import PAGE_TOKENS as PAGE_TOKENS
 from quantkit.machine import available_memory
 
-PAGE_TOKENS = 64
 STEP_ROWS = 512
 NO_LIMIT = 2**30  # to attention
 CACHE_SHARE = 0.9  # of the memory that the weights leave

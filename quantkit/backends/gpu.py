@@ -28,7 +28,9 @@ def block_sizes(checkpoint: Checkpoint) -> list[int]:
     sizes, model, packed = Counter[int](), checkpoint.anatomy, checkpoint.contents.widened().packed
     for name in [*model.linears, *model.routers, model.head]:
         scheme, block = packed[name].scheme if name in packed else None, block_of(name)
-        bits = scheme.bits + 24 / min(scheme.group_width(64), 128) if scheme and scheme.has_kernel else 16
+        bits = 16.0
+        if scheme and scheme.has_kernel:
+            bits = scheme.bits + (16 if scheme.symmetric else 24) / min(scheme.group_width(128), 512 // scheme.bits)
         sizes[checkpoint.blocks - 1 if block is None else block] += int(
             np.prod(checkpoint.linear_shape(name)) * bits / 8
         )
@@ -61,8 +63,10 @@ def _largest(checkpoint: Checkpoint) -> int:
 
 
 def _room(checkpoint: Checkpoint, index: int) -> int:
-    """Two linears side by side are expanded to 16 bits for a long prompt, and to 32 for repacking."""
-    return max(0, gpu.memory(torch.device("cuda", index))[0] - 16 * _largest(checkpoint) - LEAST_SPARE)
+    """A long prompt expands two linears side by side to 16 bits. A stack of experts is there twice as it loads."""
+    routed = next((own.routed for own in checkpoint.anatomy.branches if own.routed), None)
+    stack = 2 * routed.count * routed.width * checkpoint.anatomy.size("hidden_size") if routed else 0
+    return max(0, gpu.memory(torch.device("cuda", index))[0] - max(6 * _largest(checkpoint), stack) - LEAST_SPARE)
 
 
 def _placed(checkpoint: Checkpoint) -> dict[int, range] | None:
@@ -89,7 +93,11 @@ def obstacle(checkpoint: Checkpoint, name: str, fuse: bool) -> str | None:
 
 def open_gpu(checkpoint: Checkpoint, name: str, kv_bits: int, fuse: bool) -> Backend:
     settings = checkpoint.config | checkpoint.anatomy.settings
-    dtype = torch.float16 if (settings.get("dtype") or settings.get("torch_dtype")) == "float16" else torch.bfloat16
+    # Gemma's activations overflow float16, whatever its quantizer wrote.
+    half = (
+        settings.get("dtype") or settings.get("torch_dtype")
+    ) == "float16" and "gemma" not in checkpoint.anatomy.kind
+    dtype = torch.float16 if half else torch.bfloat16
     scratch = _largest(checkpoint) * (name == "exllamav2")
     placed = [
         (GpuLinears(torch.device("cuda", index), dtype, scratch), own)

@@ -39,7 +39,7 @@ class GpuLinears:
 
     def side_by_side(self, weights: Sequence[Weight], biases: Sequence[np.ndarray | None]) -> Multiply:
         """Linears that share an input."""
-        if (whole := joined(weights)) is None or (len(weights) > 1 and len(self.scratch)):
+        if (len(weights) > 1 and len(self.scratch)) or (whole := joined(weights)) is None:
             parts = list(map(self.linear, weights, biases))
             return lambda x: torch.cat([part(x) for part in parts], 1)
         filled = [np.zeros(w.shape[0], np.float32) if b is None else b for w, b in zip(weights, biases, strict=True)]

@@ -54,14 +54,14 @@ def _messages(given: dict[str, Any], named: dict[str, Any]) -> Any:
     if key := next((key for key in ("messages", "conversations") if key in given), None):
         turns = _structured(given[key])
         return list(map(_turn, turns)) if isinstance(turns, list) else turns
-    pair = next((own for own in PAIRS if own[0] in given and own[1] in named), None)
+    pair = next((own for own in PAIRS if named.keys() >= {*own} and given.keys() & {*own}), None)
     if pair is None:
         return None
-    asked, answer = given[pair[0]], given.get(pair[1], "")
+    asked, answer = given.get(pair[0], ""), given.get(pair[1], "")
     if isinstance(asked, list) and isinstance(answer, list):
         return list(map(_turn, asked + answer))
     if isinstance(asked, str):
-        asked = "\n\n".join([asked, *(str(given[key]) for key in ("input", "context") if key in given)])
+        asked = "\n\n".join(filter(None, [asked, *(str(given[key]) for key in ("input", "context") if key in given)]))
     answer = str(answer) if isinstance(answer, int | float) else answer
     return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
 

@@ -27,8 +27,8 @@ class Provenance:
     @classmethod
     def of(cls, checkpoint: Files) -> "Provenance":
         manifest = checkpoint.json(MANIFEST)
-        if "base_model" in manifest:
-            return cls(**{own.name: manifest[own.name] for own in fields(cls) if own.name in manifest})
+        if manifest.get("base_model"):
+            return cls(**{own.name: manifest[own.name] for own in fields(cls) if manifest.get(own.name) is not None})
         base = front_matter(checkpoint).get("base_model")
         base = base[0] if isinstance(base, list) and base else base
         if isinstance(base, str) and HUB_ID.fullmatch(base):

@@ -65,11 +65,20 @@ def _config_group(name: str, settings: Settings) -> Settings:
     by_class: Settings = {}
     for group in (settings.get("config_groups") or {}).values():
         for target in group.get("targets", ()):
-            if target == name or (target.startswith("re:") and re.match(target[3:], name)):
+            if target == name or (target.startswith("re:") and _pattern(target).match(name)):
                 return group
             if target == "Linear":
                 by_class = group
     return by_class
+
+
+def _pattern(target: str) -> re.Pattern[str]:
+    try:
+        return re.compile(target.removeprefix("re:"))
+    except re.error as error:
+        raise QuantkitError(
+            f"The quantization config's target {target!r} is no regular expression: {error}."
+        ) from error
 
 
 def _activations(name: str, declared: Settings | None) -> Activations:

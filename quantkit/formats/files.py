@@ -17,6 +17,8 @@ from typing import Any
 
 from quantkit.architectures.presets import find_preset
 from quantkit.errors import QuantkitError
+from quantkit.formats.sketches import SKETCHES
+from quantkit.json_kinds import require_kind
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +80,12 @@ class Files:
         text = self.text(name)
         try:
             content = {} if text is None else json.loads(text)
-        except json.JSONDecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise QuantkitError(f"{name} in {self} is not valid JSON: {error}. Repair or replace it.") from error
         if not isinstance(content, dict):
             raise QuantkitError(f"{name} in {self} must hold a JSON object.")
+        if content:
+            require_kind(content, SKETCHES.get(name, dict), f"{name} in {self}")
         return content
 
 

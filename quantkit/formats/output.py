@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -47,6 +47,18 @@ def exclusive(lock_path: Path, output: Path) -> Iterator[None]:
     finally:
         lock.release()
         lock_path.unlink(missing_ok=True)
+
+
+def earlier_lines(file: BinaryIO, openings: Iterable[bytes], refusal: str) -> Iterator[Any]:
+    """The JSON lines that an earlier run wrote, each known by how it begins. A half-written last one is removed."""
+    size = file.seek(0)
+    for number, (line, opening) in enumerate(zip(file, openings, strict=False), 1):
+        if not (line.startswith(opening) or opening.startswith(line)):
+            raise QuantkitError(f"Line {number} of {file.name} {refusal}. Choose another -o, or remove that file.")
+        if line.endswith(b"\n"):
+            size += len(line)
+            yield json.loads(line)
+    file.truncate(size)
 
 
 class Output:

@@ -72,7 +72,7 @@ def _refuse_unimplemented(settings: Settings) -> None:
 def identify(settings: dict[str, Any]) -> tuple[str, Layout]:
     # Old sidecars name no method, and only AWQ's have `zero_point`.
     method = str(settings.get("quant_method", "awq" if "zero_point" in settings else "gptq")).lower()
-    if "config_groups" in settings:
+    if settings.get("config_groups") is not None:
         kinds = [settings.get("format"), *(group.get("format") for group in settings["config_groups"].values())]
         if unknown := [kind for kind in kinds if kind and kind not in compressed_tensors.STORAGE]:
             raise _refusal(f"compressed-tensors format {unknown[0]}")

@@ -82,7 +82,7 @@ class Tokenizer:
                 tools=tools,
                 add_generation_prompt=reply,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
             raise QuantkitError(f"The chat template of {self.files} rejects these messages: {error}") from error
         return self.encode_piece(text)
 

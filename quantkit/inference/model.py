@@ -111,7 +111,8 @@ class Model:
         return Grammars(self.tokenizer, self.checkpoint.vocabulary, self.end_tokens)
 
     def opens_thought(self, prompt: Sequence[int]) -> bool:
-        return self.tokenizer.backend.decode(list(prompt[-4:])).rstrip().endswith(THINK)
+        thinks = self.tokenizer.backend.token_to_id(THOUGHT) is not None
+        return thinks and self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
 
     def constraint(self, grammar: str, prompt: Sequence[int]) -> Constraint:
         """If the prompt has the model think first, it holds from the end of that."""

@@ -42,7 +42,9 @@ class Settings:
     def checked(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Settings":
         for key in given:
             require_choice("option", key, list(Options.__annotations__))
-        sampling = Sampling.over(defaults, **{own.name: given.get(own.name) for own in fields(Sampling)})
+        sampling = Sampling.over(
+            {**defaults, "logit_bias": None}, **{own.name: given.get(own.name) for own in fields(Sampling)}
+        )
         require_at_least("--max-new-tokens", given.get("max_new_tokens"), 1)
         require_at_least("--seed", given.get("seed"), 0)
         stop = given.get("stop")

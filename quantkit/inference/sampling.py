@@ -11,6 +11,8 @@ import numpy as np
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.inference.constraint import Constraint
 
+LARGEST = 10_000  # beyond it logits overflow, and a whole batch would fail with them
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -25,12 +27,14 @@ class Sampling:
 
     def __post_init__(self) -> None:
         require_at_least("--top-k", self.top_k, 0)
-        if not 0 <= self.temperature < math.inf:
-            raise QuantkitError(f"--temperature must be 0 or more, not {self.temperature}.")
+        if not 0 <= self.temperature <= LARGEST:
+            raise QuantkitError(f"--temperature must be 0 or more, and at most {LARGEST:,}, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
             raise QuantkitError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
-        if not 0 < self.repetition_penalty < math.inf:
-            raise QuantkitError(f"--repetition-penalty must be above 0, not {self.repetition_penalty}.")
+        if not 1 / LARGEST <= self.repetition_penalty <= LARGEST:
+            raise QuantkitError(
+                f"--repetition-penalty must be from {1 / LARGEST} to {LARGEST:,}, not {self.repetition_penalty}."
+            )
         if not 0 <= self.min_p <= 1:
             raise QuantkitError(f"min_p must be from 0 to 1, not {self.min_p}.")
         if not all(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.kernels import PAGE_TOKENS
 from quantkit.kernels.activations import fill_float_slots, rms_norm
 from quantkit.kernels.compiler import helper, native
 from quantkit.kernels.emitter import LANES, STORED
@@ -33,7 +34,8 @@ from quantkit.kernels.matmul import clear
 from quantkit.kernels.program import record, task_signature
 from quantkit.kernels.tiles import TOKENS, WIDTH, float_tile
 
-PAGE = WIDTH
+PAGE = PAGE_TOKENS
+assert PAGE == WIDTH
 TILE_BYTES = 4 * TOKENS * WIDTH
 # The columns of the table that describes a step's rows. PAGES is the address of the sequence's list of page
 # addresses. RUN is how many consecutive rows of one sequence attend together, on the first of them, and else 0.

@@ -1,7 +1,5 @@
 """How fast this machine's memory can be read."""
 
-import time
-
 import numpy as np
 
 from quantkit.kernels.emitter import LANES
@@ -9,7 +7,7 @@ from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers, aligned_zeros
 from quantkit.kernels.strips import Encoding, Strips
 from quantkit.kernels.tiles import HALVES, LINE
-from quantkit.machine import available_memory
+from quantkit.machine import available_memory, timings
 
 COLUMNS, BLOCK, ROUNDS = 8192, 128, 5
 MOST_BYTES = 2**30  # well past any cache
@@ -22,9 +20,5 @@ def memory_bandwidth(threads: int) -> float:
     data = aligned_zeros((strips, *shape), np.uint8)
     data.fill(0x11)  # pages that were never written are all one page
     linear = Linear(Strips(Encoding(4, BLOCK), data, strips * LANES, COLUMNS), None, LinearBuilder(Workers(threads), 1))
-    row, times = np.ones((1, COLUMNS), np.float32), []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        linear(row)
-        times.append(time.perf_counter() - start)
-    return data.nbytes / min(times)
+    row = np.ones((1, COLUMNS), np.float32)
+    return data.nbytes / timings(lambda: linear(row), ROUNDS)[0]

@@ -1,6 +1,5 @@
 """Long prompts on CPUs with AMX: expand the weights to bfloat16 a panel at a time, and let oneDNN multiply."""
 
-import time
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -17,6 +16,7 @@ from quantkit.kernels.linear import LinearBuilder, Product, row_buffer
 from quantkit.kernels.program import Call, Op, Program, Workers, aligned_zeros
 from quantkit.kernels.strips import Encoding, to_strips
 from quantkit.kernels.tiles import HALVES, LINE, TOKENS, WIDTH
+from quantkit.machine import timings
 from quantkit.weights import QuantizedWeight, Scheme
 
 LEAST_ROWS = 256
@@ -40,14 +40,10 @@ def wins(workers: Workers) -> bool:
 
 def _seconds(builder: LinearBuilder, size: int = 4096) -> float:
     weight = QuantizedWeight(Scheme(4, 128), np.ones((size, size // 8), np.int32), np.ones((size, size // 128)))
-    source, out, times = row_buffer(builder.rows, size), row_buffer(builder.rows, size), []
+    source, out = row_buffer(builder.rows, size), row_buffer(builder.rows, size)
     source[:, :size] = 1
     program = Program(builder.ops(source, [Product(to_strips(weight), None, out)]), builder.workers)
-    for _ in range(4):
-        start = time.perf_counter()
-        program.run(builder.rows)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return timings(lambda: program.run(builder.rows))[0]
 
 
 class OneDnnBuilder(LinearBuilder):

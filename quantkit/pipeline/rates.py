@@ -1,6 +1,5 @@
 """How fast this machine does each kind of the driver's work, from about a second of trials."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from quantkit.architectures.modules import Reach, causal_attention, on_tensors
 from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers
 from quantkit.kernels.strips import to_strips
+from quantkit.machine import timings
 from quantkit.methods.gptq import Statistics, solve
 from quantkit.methods.rtn import round_to_nearest
 from quantkit.pipeline.statistics import Moments, compute_dtype
@@ -33,12 +33,7 @@ class Rates:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return sorted(times)[1]
+    return timings(work)[1]
 
 
 @torch.no_grad()

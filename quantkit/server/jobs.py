@@ -1,5 +1,6 @@
 """From a request to the choices that will answer it."""
 
+from functools import partial
 from typing import Any
 
 from quantkit.errors import QuantkitError
@@ -7,6 +8,11 @@ from quantkit.inference.model import Model
 from quantkit.server.choices import ChatChoice, Choice, TextChoice
 from quantkit.server.conversation import calls_grammar, offered, prompt_of
 from quantkit.server.requests import MOST_CHOICES, Chat, Completion
+
+
+def _spelling(model: Model, token: int) -> bytes:
+    """The table is made on first use, which only logprobs and schemas need."""
+    return model.grammars.spelling(token)
 
 
 def chat_choices(model: Model, chat: Chat) -> list[Choice]:
@@ -20,7 +26,7 @@ def chat_choices(model: Model, chat: Chat) -> list[Choice]:
         if grammar:
             job.sampler.constraint = model.constraint(grammar, prompt)
         most = MOST_CHOICES if chat.parallel_tool_calls else 1
-        choices.append(ChatChoice(index, job, model.grammars.spelling, model.opens_thought(prompt), functions, most))
+        choices.append(ChatChoice(index, job, partial(_spelling, model), model.opens_thought(prompt), functions, most))
     return choices
 
 
@@ -35,5 +41,5 @@ def text_choices(model: Model, asked: Completion) -> list[Choice]:
             job = model.job(prompt, options, number, model.batcher.most_tokens)
             job.alternatives, job.scores_prompt = asked.logprobs, asked.echo and asked.logprobs is not None
             echo = "" if not asked.echo else prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
-            choices.append(TextChoice(len(choices), job, model.grammars.spelling, echo, not asked.max_tokens))
+            choices.append(TextChoice(len(choices), job, partial(_spelling, model), echo, not asked.max_tokens))
     return choices

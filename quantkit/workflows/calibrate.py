@@ -7,16 +7,16 @@ import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
 from quantkit import bundle
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.formats.files import Location
-from quantkit.formats.output import exclusive
+from quantkit.formats.output import earlier_lines, exclusive
 from quantkit.formats.tool_calls import calls_in
 from quantkit.inference.job import Job
 from quantkit.inference.loading import load
@@ -102,8 +102,9 @@ def calibrate(
     run = hashlib.sha256(repr([writer.checkpoint.config, seq_len, seed, held_out]).encode()).hexdigest()[:8]
     path.parent.mkdir(parents=True, exist_ok=True)
     with exclusive(path.with_name(f".{path.name}.lock"), path), path.open("a+b") as file:
-        sizes, asked = _resume(file, path, run), dict[Job, tuple[int, Request]]()
-        resumed = len(sizes)
+        earlier = earlier_lines(file, repeat(json.dumps({MARK: [run]}).encode()[:-2]), "is not a row of this run")
+        sizes = {number: tokens for _, number, tokens in (own[MARK] for own in earlier)}
+        resumed, asked, wasted = len(sizes), dict[Job, tuple[int, Request]](), set[int]()
 
         def jobs() -> Iterator[Job]:
             for number, request in enumerate(_requests(seed, held_out)):
@@ -113,7 +114,6 @@ def calibrate(
                     asked[job := request.job(writer, seq_len, seed * 2**32 + number)] = number, request
                     yield job
 
-        wasted: set[int] = set()
         while sum(sizes.values()) < wanted:
             for job in (own for own in writer.run(jobs(), BATCH_SIZE) if own.finish_reason):
                 number, request = asked.pop(job)
@@ -128,17 +128,3 @@ def calibrate(
                 if len(wasted) > BATCH_SIZE + 4 * len(sizes):
                     raise QuantkitError(f"Most replies of {model} are empty or loop. Calibrate on other text.")
     return Calibrated(str(output), len(sizes), sum(sizes.values()), resumed, time.perf_counter() - start)
-
-
-def _resume(file: BinaryIO, path: Path, run: str) -> dict[int, int]:
-    """The tokens of each row that is there. A half-written last one is removed."""
-    file.seek(0)
-    opening, sizes, size = json.dumps({MARK: [run]}).encode()[:-2], {}, 0
-    for line in file:
-        if not (line.startswith(opening) or opening.startswith(line)):
-            raise QuantkitError(f"{path} holds something other than this run's rows. Choose another -o, or remove it.")
-        if line.endswith(b"\n"):
-            _, number, tokens = json.loads(line)[MARK]
-            sizes[number], size = tokens, size + len(line)
-    file.truncate(size)
-    return sizes

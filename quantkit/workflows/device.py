@@ -26,7 +26,7 @@ def chosen_device(name: str, forecast: Forecast, team: Team) -> "torch.device":
     """Under torchrun, each of a machine's processes takes a GPU of its own."""
     import torch
 
-    reason = gpu.NO_DRIVER if name == "cpu" else gpu.why_no_gpu()
+    reason = gpu.NO_GPU if name == "cpu" else gpu.why_no_gpu()
     if not reason:
         count = torch.cuda.device_count()
         device = torch.device("cuda", int(name.partition(":")[2] or team.rank % team.neighbours % count))
@@ -40,6 +40,6 @@ def chosen_device(name: str, forecast: Forecast, team: Team) -> "torch.device":
         reason = f"it needs a GPU of {needed} with half of that free, and {device} has {gigabytes(free)} free"
         if name != "auto":
             raise QuantkitError(f"--device {name} cannot be used: {reason}. Or pass --device cpu.")
-    if reason != gpu.NO_DRIVER:
+    if reason != gpu.NO_GPU:
         log.warning(f"Computing on the CPU, since cuda cannot be used: {reason}.")
     return torch.device("cpu")

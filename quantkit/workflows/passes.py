@@ -126,7 +126,7 @@ class Passes:
         return Outcome(driver.run.tokens, finished, sorted(results.fallbacks), sorted(results.starved), quality)
 
     def _quality(self, driver: Driver) -> dict[str, Any] | None:
-        own = [compare(original, result, tokens) for tokens, original, result in driver.held_out_logits()]
+        own = [compare(original, result, tokens).cpu() for tokens, original, result in driver.held_out_logits()]
         if not (scores := [part for theirs in self.team.gather(own) for part in theirs]):
             return None
         kl, agreement = torch.cat(scores)[:, :2].mean(0).tolist()

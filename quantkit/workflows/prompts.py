@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from quantkit.calibration.records import numbered_lines, parse_json
 from quantkit.errors import QuantkitError
-from quantkit.formats.output import exclusive
+from quantkit.formats.output import earlier_lines, exclusive
 from quantkit.inference.job import Job
 from quantkit.inference.model import Model
 from quantkit.inference.options import Options
@@ -40,7 +40,10 @@ def answer_file(model: Model, source: Path, output: Path, options: Options, prog
     marks = [hashlib.sha256(f"{run}{line.strip()}".encode()).hexdigest()[:16] for _, line in lines]
     output.parent.mkdir(parents=True, exist_ok=True)
     with exclusive(output.with_name(f".{output.name}.lock"), output), output.open("a+b") as file:
-        resumed, failed = _resume(file, output, marks)
+        openings = (json.dumps({MARK: mark}).encode()[:-1] for mark in [*marks, None])
+        earlier = earlier_lines(file, openings, "is not an answer to these prompts with this model and these options")
+        failures = [own["finish_reason"] == "error" for own in earlier]
+        resumed, failed = len(failures), sum(failures)
         for index, record in enumerate(_answers(model, lines, resumed, options), resumed):
             record.pop(MARK, None)
             file.write(json.dumps({MARK: marks[index]} | record).encode() + b"\n")
@@ -48,24 +51,6 @@ def answer_file(model: Model, source: Path, output: Path, options: Options, prog
             failed += record["finish_reason"] == "error"
             progress("Answering", index + 1, len(lines))
     return Answered(str(output), len(lines), failed, resumed, time.perf_counter() - start)
-
-
-def _resume(file: BinaryIO, output: Path, marks: list[str]) -> tuple[int, int]:
-    """Count the answers that are there, and the failures among them. A half-written last one is removed."""
-    file.seek(0)
-    done = failed = size = 0
-    for line in file:
-        opening = json.dumps({MARK: marks[done] if done < len(marks) else None}).encode()[:-1]
-        if not (line.startswith(opening) or opening.startswith(line)):
-            raise QuantkitError(
-                f"Line {done + 1} of {output} is not an answer to these prompts with this model and these options. "
-                "Choose another -o, or remove that file."
-            )
-        if line.endswith(b"\n"):
-            done, size = done + 1, size + len(line)
-            failed += json.loads(line)["finish_reason"] == "error"
-    file.truncate(size)
-    return done, failed
 
 
 def _answers(model: Model, lines: list[tuple[int, str]], first: int, options: Options) -> Iterator[dict[str, Any]]:

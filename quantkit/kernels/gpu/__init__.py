@@ -13,21 +13,23 @@ if TYPE_CHECKING:
     import torch
 
 AMPERE = 8, 0
-NO_DRIVER = "it needs an NVIDIA GPU, and no driver for one is installed. `nvidia-smi` must work first"
+NO_GPU = "it needs an NVIDIA GPU, and none is visible. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
 
 
 def why_no_gpu() -> str | None:
     """What Triton's kernels lack here, with the remedy."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return NO_GPU
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        return NO_DRIVER
+        return NO_GPU
     import torch
 
     if not torch.version.cuda:
         return "this build of torch has no CUDA. Run `pip install --force-reinstall torch` for one that has"
     if not torch.cuda.is_available():
-        return "it needs an NVIDIA GPU, and torch finds none. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        return "torch cannot use the NVIDIA driver, which may be too old for it. Check `nvidia-smi`"
     if min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < AMPERE:
         return "it needs GPUs of compute capability 8.0 (Ampere) or later. Hide others with CUDA_VISIBLE_DEVICES"
     if not find_spec("triton"):

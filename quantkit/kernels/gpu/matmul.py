@@ -5,6 +5,7 @@ neighbouring words gives neighbouring columns.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,12 +43,10 @@ class Packed:
         width = triton.cdiv(columns, span) * span
         block = math.gcd(weight.scheme.group_width(width), span)
         words = torch.empty(rows, width * bits // 32, dtype=torch.int32, device=device)
-        shifts, step = torch.arange(0, 32, bits, dtype=torch.int32, device=device), REPACKED_WORDS // words.shape[1]
-        for start in range(0, rows, step):
-            codes = F.pad(codes_of(weight.rows(slice(start, start + step)), device), (0, width - columns))
-            words[start : start + step] = (
-                (codes.unflatten(1, (-1, len(shifts), WORDS.value)).mT << shifts).sum(-1, dtype=torch.int32).flatten(1)
-            )
+        shifts, start = torch.arange(0, 32, bits, dtype=torch.int32, device=device), 0
+        for codes in codes_of(weight, device):
+            fields = F.pad(codes, (0, width - columns)).unflatten(1, (-1, len(shifts), WORDS.value)).mT
+            words[start : (start := start + len(codes))] = (fields << shifts).sum(-1, dtype=torch.int32).flatten(1)
         groups = np.arange(0, width, block).clip(max=columns - 1) // weight.scheme.group_width(columns)
         scales, zeros = (
             None if own is None else torch.tensor(own[:, groups], device=device).contiguous()
@@ -103,10 +102,11 @@ class Packed:
         return self.words, self.scales, self.zeros, self.bits, self.block, self.columns, spans
 
 
-def codes_of(weight: QuantizedWeight, device: torch.device) -> Tensor:
-    """int32 [rows, columns], unpacked there: the words are an eighth as much to send."""
+def codes_of(weight: QuantizedWeight, device: torch.device) -> Iterator[Tensor]:
+    """int32 [rows, columns], some rows at a time. They are unpacked there: the words are an eighth as much to send."""
     shifts = torch.arange(0, 32, weight.scheme.bits, dtype=torch.int32, device=device)
-    return (torch.tensor(weight.words, device=device).contiguous()[..., None] >> shifts & weight.scheme.top).flatten(1)
+    for words in torch.tensor(weight.words, device=device).split(REPACKED_WORDS // weight.words.shape[1]):
+        yield (words.contiguous()[..., None] >> shifts & weight.scheme.top).flatten(1)
 
 
 @triton.jit

@@ -31,7 +31,7 @@ def grids_of(packed: Packed) -> Tensor:
 
 class TorchInt4:
     def __init__(self, weight: QuantizedWeight, packed: Packed) -> None:
-        pairs = pairs_of(codes_of(weight, packed.words.device))
+        pairs = torch.cat(list(map(pairs_of, codes_of(weight, packed.words.device))))
         self.tiled = replace(packed, words=torch._convert_weight_to_int4pack(pairs, INNER_TILES))
         self.grids = grids_of(packed)
 
