@@ -187,6 +187,13 @@ def test_cold_prefixes_come_back_from_disk(int4, model, disk_pages, cached):
         assert len(prefixes.held) == 2
 
 
+def test_choices_of_one_prompt_read_it_once(server):
+    asked = {"prompt": [random_tokens(1100, 77)] * 3, "max_tokens": 9}
+    reply = server.http.post(COMPLETE, json=asked).json()
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 2 * 1024
+    assert len({own["text"] for own in reply["choices"]}) == 1
+
+
 def test_pages_that_a_job_shares_outlast_their_eviction(int4, model):
     own, shared = quantkit.load(int4), random_tokens(130)
     own.batcher = Batcher(own.runner, PrefixCache(own.runner, 2 * own.runner.backend.page_bytes, 0, io.BytesIO()))

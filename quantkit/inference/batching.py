@@ -59,9 +59,7 @@ class Batcher:
                 break
             running.append(job := waiting.popleft())
             job.started = job.started or time.perf_counter()
-            if self.prefixes and not job.unscored:
-                self.prefixes.restore(job.context, job.tokens[:-1])
-            job.cached_tokens = min(job.context.length, job.prompt_tokens)
+            job.cached_tokens = job.context.length
         active = [job for job in running if not job.finish_reason]  # another thread may have cancelled one
         advanced = self._advance(active, progress) if active else []
         ended = [job for job in running if job.finish_reason]
@@ -82,12 +80,20 @@ class Batcher:
         room = (self.busy_rows if batch else STEP_ROWS) - len(batch)
         for job in running:
             if room and not job.decoding:
+                if self.prefixes and not (
+                    job.context.length or job.unscored
+                ):  # only now: the jobs before it share theirs
+                    self.prefixes.restore(job.context, job.tokens[:-1])
+                    job.cached_tokens = min(job.context.length, job.prompt_tokens)
                 chunk = job.tokens[job.context.length : job.context.length + room]
                 is_last = job.context.length + len(chunk) == len(job.tokens)
                 batch[job] = Work(job.context, chunk, len(chunk) if job.unscored else int(is_last))
                 room -= len(chunk)
         start = time.perf_counter()
         results = dict(zip(batch, self.runner.advance(list(batch.values())), strict=True))
+        for job, work in batch.items():
+            if self.prefixes and len(work.tokens) > 1 + len(guesses):
+                self.prefixes.share(job.context, job.tokens)
         if alone:
             self.costs.record(1 + len(guesses), time.perf_counter() - start)
         elif len(running) == 1 and first.prompt_tokens - first.cached_tokens > STEP_ROWS:

@@ -1,4 +1,4 @@
-"""Pages of the KV cache that finished jobs leave, for later prompts that begin the same way.
+"""Pages of the KV cache that jobs have filled, for later prompts that begin the same way.
 
 A full page never changes, so jobs share it. It is known by a digest of all the tokens up to its end.
 """
@@ -7,7 +7,7 @@ import hashlib
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import BinaryIO
 
 import numpy as np
@@ -46,6 +46,12 @@ class PrefixCache:
             context.pages.append(self.held[key])
             context.length += PAGE_TOKENS
 
+    def share(self, context: Context, tokens: Sequence[int]) -> None:
+        """Offer the full pages of a job that is still running."""
+        for page, key in zip(context.pages, _keys(tokens[: context.length]), strict=False):
+            if key not in self.held:
+                self.held[key], self._users[page] = page, 1
+
     def release(self, context: Context, tokens: Sequence[int]) -> None:
         unwanted = Context()
         # From the end, so that a text's later pages leave first: without the earlier ones they are of no use.
@@ -56,8 +62,8 @@ class PrefixCache:
                 self.held.move_to_end(key)
         self._users -= Counter(context.pages)
         context.length, context.pages = 0, []
-        idle = (key for key, page in self.held.items() if not self._users[page])
-        for key in list(islice(idle, max(0, len(self.held) - self.memory_pages))):
+        idle = [key for key, page in self.held.items() if not self._users[page]]
+        for key in idle[: max(0, len(idle) - self.memory_pages)]:
             unwanted.pages.append(page := self.held.pop(key))
             self._spill(key, page)
         self.runner.rewind(unwanted)
