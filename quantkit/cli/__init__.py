@@ -1,5 +1,7 @@
 """The command line: it parses, calls the Python API and prints. Heavy imports wait until a command runs."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -49,6 +51,7 @@ class _Remarks(logging.Handler):
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     warnings.simplefilter("ignore")
+    atexit.register(gc.freeze)  # or the exit spends half a second looking through torch's objects for garbage
     for library in ("TRANSFORMERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
     logging.getLogger().addHandler(logging.NullHandler())

@@ -25,6 +25,7 @@ from quantkit.inference.options import Options
 from quantkit.progress import Progress, silent
 
 BATCH_SIZE, LONG_ROWS = 32, 6
+FEWEST_SAMPLES_FOR_LONG = 100  # with fewer, the long documents would be most of the text and of the time
 SAMPLING: Options = {"temperature": 0.85, "top_p": 0.97, "top_k": 0, "repetition_penalty": 1.03}
 LEAST_ENTROPY = 0.2  # a reply that compresses below this share of its size is stuck in a loop
 MARK = "quantkit_row"
@@ -110,7 +111,8 @@ def calibrate(
             for number, request in enumerate(_requests(seed, held_out)):
                 if sum(sizes.values()) + sum(job.most_tokens for job in asked) / 2 >= wanted:
                     return
-                if number not in sizes and number not in wasted:
+                is_outsize = request.section.get("long") and samples < FEWEST_SAMPLES_FOR_LONG
+                if not (is_outsize or number in sizes or number in wasted):
                     asked[job := request.job(writer, seq_len, seed * 2**32 + number)] = number, request
                     yield job
 
