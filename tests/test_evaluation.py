@@ -42,10 +42,10 @@ def test_sources_worst_examples_and_a_report_in_which_text_stays_text(int4, tiny
     assert (result["replies"]["count"], alone[1].kl_interval) == (3, None)
 
     tokens = Tokenizer(Checkpoint(tiny).files).encode(TEXT)
-    p, q = (torch.tensor(our_logits(own, tokens)).log_softmax(1) for own in (tiny, int4))
+    p, q = (torch.tensor(our_logits(own, tokens, "reference")).log_softmax(1) for own in (tiny, int4))
     kls, (example,) = (p.exp() * (p - q)).sum(1), alone[1].worst
     assert (example.kl, example.checkpoint[0][1]) == pytest.approx(
-        (kls.max().item(), q[kls.argmax()].max().exp().item()), rel=0.01
+        (kls.max().item(), q[kls.argmax()].max().exp().item()), rel=1e-3
     )
 
     tags, parser = [], HTMLParser()

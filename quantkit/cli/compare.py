@@ -68,7 +68,9 @@ def evaluate(
     show(result, as_json, *_scores(result), *_recall(result), *_examples(result))
     if max_kl is None:
         return
-    if not result.kl_interval or result.kl_interval[0] <= max_kl <= result.kl_interval[1]:
+    if not result.kl_interval:
+        print("These are too few rows for an interval, so --max-kl is only a rough test.", file=sys.stderr)
+    elif result.kl_interval[0] <= max_kl <= result.kl_interval[1]:
         print(f"So little text cannot settle which side of {max_kl:g} the KL is on. Give more.", file=sys.stderr)
     if result.kl > max_kl:
         print(f"The KL divergence, {result.kl:.4g}, is above --max-kl {max_kl:g}.", file=sys.stderr)

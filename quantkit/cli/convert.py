@@ -104,7 +104,7 @@ def export(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Repack a quantized checkpoint in another format, changing no weight."""
+    """Repack a checkpoint in another format. No weight changes."""
     with progress_display() as progress:
         result = quantkit.export(checkpoint, output, format, revision=revision, progress=progress)
     show(result, as_json, _written(result), _next(result, "check"))
@@ -132,7 +132,7 @@ def check(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Say whether an engine will load a checkpoint, and on which kernel."""
+    """Say whether an engine will load a checkpoint, and how."""
     verdict = quantkit.check(checkpoint, engine, tp, revision=revision)
     subject = f"{checkpoint} ({'; '.join([verdict.format, *verdict.schemes])})"
     where = f"{engine} at --tp {tp}" if tp > 1 else engine

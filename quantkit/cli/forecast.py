@@ -21,7 +21,7 @@ def plan(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """Forecast size, memory and time, from a model's config and tensor headers alone."""
+    """Forecast size, memory and time. It reads only a model's config and tensor headers."""
     options = {"context": context, "batch_size": batch_size, "kv_bits": kv_bits, "gpu": gpu, "revision": revision}
     show_plan(quantkit.plan(model, recipe, **options), as_json)  # type: ignore[arg-type]
 

@@ -103,21 +103,21 @@ def evaluate(
         recall.documents(reader.tokenizer, reader.seq_len, documents) if long_context else [],
         progress,
     )
-    if backend == "auto" and any(scheme.activations == "dynamic" for scheme in subject.contents.schemes):
-        log.info("Backend: reference, which rounds the activations as this checkpoint's engines do.")
-        backend = "reference"
-    runner = Runner(open_backend(subject, backend, threads, kv_bits))
+    # A fast backend's own rounding adds a few percent, which is no property of the checkpoint.
+    runner = Runner(open_backend(subject, "reference" if backend == "auto" else backend, threads, kv_bits))
     Batcher(runner).require_room(reader.seq_len if long_context else max(map(len, drawn.rows)))
     with torch_threads(threads):
         rows = _scored(original, runner, drawn.rows, progress)
     if not math.isfinite(kl := mean(rows, KL)):
         raise QuantkitError(f"The logits of {subject} or {original} are not finite. Run `quantkit check` on each.")
-    (our_replies, our_recall), used = (
-        tasks.run(subject, runner, "checkpoint"),
-        (runner.backend.name, runner.backend.kernel),
-    )
+    used = runner.backend.name, runner.backend.kernel
+    rounds_activations = any(scheme.activations == "dynamic" for scheme in subject.contents.schemes)
+    if backend == "auto" and (tasks.questions or tasks.documents) and not rounds_activations:
+        del runner
+        runner = Runner(open_backend(subject, backend, threads, kv_bits))
+    (our_replies, our_recall), writer = tasks.run(subject, runner, "checkpoint"), runner.backend.name
     del runner
-    their_replies, their_recall = _original_tasks(original, tasks, used[0], threads)
+    their_replies, their_recall = _original_tasks(original, tasks, writer, threads)
     original_perplexity, perplexity = (
         torch.cat([own.values[:-1, ORIGINAL_LOSS:] for own in rows]).mean(0).exp().tolist()
     )

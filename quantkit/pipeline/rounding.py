@@ -10,6 +10,7 @@ from torch import Tensor
 from quantkit.architectures.blocks import expert_of
 from quantkit.architectures.modules import as_tensor
 from quantkit.errors import QuantkitError
+from quantkit.machine import return_freed_memory
 from quantkit.methods.gptq import Statistics, solve
 from quantkit.methods.rtn import round_to_nearest
 from quantkit.pipeline.batches import BORROWED_TOKENS, Batch, WholeChunk, shares_of
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 SINK_SHARE = 0.05  # every token attends to a row's first, so that one counts as this share of the row
 LAST_CORRECTION = 1.5  # no later linear takes up what the last one leaves
 STARVED_TOKENS = 32
+LARGE_WEIGHTS = 2**24
 
 Sums = tuple[Tensor, Tensor]
 
@@ -163,6 +165,8 @@ class PartPass:
         """`W` is this process's rows."""
         plan, team, own = self.run.plan, self.run.team, None
         scheme = plan.schemes[names[0]]
+        if W.numel() >= LARGE_WEIGHTS:  # memory peaks here, and the chunks' passes leave gaps that grow with the tokens
+            return_freed_memory()
         if statistics:
             own = solve(W, statistics, scheme, plan.positive_scales, self.run.workers) if len(W) else None
             if any(team.gather(own is None and len(W) > 0)):
