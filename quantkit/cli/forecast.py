@@ -32,7 +32,7 @@ def show_plan(result: "Planned", as_json: bool) -> None:
     if result.scheme:
         ram, vram = size(result.quantize_ram_bytes), size(result.quantize_vram_bytes)
         lines.append(f"Quantizing   about {_duration(result.quantize_seconds)} on this CPU")
-        lines.append(f"             {ram} of RAM ({vram} in tensors), {size(result.quantize_disk_bytes)} of disk")
+        lines.append(f"             {ram} of RAM, {size(result.quantize_disk_bytes)} of disk; a GPU would need {vram}")
     counts = ", ".join(f"{count} x {name}" for name, count in result.gpus.items() if count)
     lines += [
         f"KV cache     {size(result.kv_bytes)} at {result.context:,} tokens",

@@ -80,9 +80,8 @@ class Batcher:
         room = (self.busy_rows if batch else STEP_ROWS) - len(batch)
         for job in running:
             if room and not job.decoding:
-                if self.prefixes and not (
-                    job.context.length or job.unscored
-                ):  # only now: the jobs before it share theirs
+                # Only now, when the jobs before it have shared their pages.
+                if self.prefixes and not (job.context.length or job.unscored):
                     self.prefixes.restore(job.context, job.tokens[:-1])
                     job.cached_tokens = min(job.context.length, job.prompt_tokens)
                 chunk = job.tokens[job.context.length : job.context.length + room]
