@@ -1,6 +1,7 @@
 """The error that users are meant to read."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 
@@ -11,6 +12,15 @@ class QuantkitError(Exception):
 
 class TooLongError(QuantkitError):
     """A text does not fit the model's context, or the memory for its KV cache."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Say where in a user's file an error arose."""
+    try:
+        yield
+    except QuantkitError as error:
+        raise QuantkitError(f"{place}: {error}") from error
 
 
 def require_extra(extra: str, what: str, *modules: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from quantkit.calibration.kinds import KEYS, plain_key
 from quantkit.calibration.records import parse_json, reading
-from quantkit.errors import QuantkitError, require_extra
+from quantkit.errors import QuantkitError, located, require_extra
 
 UNREAD = (".arrow", ".xlsx", ".xls", ".zip", ".zst", ".pdf", ".docx")
 LONGEST_LINE = 2**26
@@ -29,10 +29,8 @@ class Kind:
         return f"{self.path}, {self.unit} {number}"
 
     def content(self, number: int, raw: Any) -> Any:
-        try:
+        with located(self.place(number)):
             return self.parse(raw)
-        except QuantkitError as error:
-            raise QuantkitError(f"{self.place(number)}: {error}") from error
 
 
 Numbered = Iterable[tuple[int, Any]]
@@ -125,7 +123,7 @@ def _cells(path: Path, file: TextIO, delimiter: str, skipped: int) -> Numbered:
         raise QuantkitError(f"{path}, line {start}: {error}. Check its quotation marks.") from error
 
 
-def _named(header: list[str], cells: list[str]) -> dict[str, str] | None:
+def _named(header: list[str], cells: list[str]) -> dict[str, str]:
     if any(cells[len(header) :]):
         raise QuantkitError(
             f"It has {len(cells)} cells, and the header {len(header)}. Quote text that holds the delimiter."

@@ -13,7 +13,7 @@ from quantkit.calibration.files import pieces
 from quantkit.calibration.kinds import sample_of
 from quantkit.calibration.sampling import Record, has_tokens
 from quantkit.calibration.sources import Source
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, located
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.tokenizer import Tokenizer
 
@@ -85,7 +85,7 @@ class RowReader:
 
     def _ids(self, place: str, sample: dict[str, Any]) -> Row:
         ids, tokenizer = sample.get("input_ids"), None if "input_ids" in sample else self.tokenizer
-        try:
+        with located(place):
             if tokenizer and "text" in sample:
                 ids = tokenizer.encode(sample["text"])
             elif tokenizer and tokenizer.chat_template is None:  # a base model reads the turns as plain text
@@ -96,8 +96,6 @@ class RowReader:
                 raise QuantkitError("`input_ids` must be a list of whole numbers.")
             elif len(ids) > (most := self.model.context):
                 raise QuantkitError(f"It has {len(ids):,} tokens, and the model takes {most:,}. Split it.")
-        except QuantkitError as error:
-            raise QuantkitError(f"{place}: {error}") from error
         assert ids is not None
         self.model.require_known_tokens(ids, place)
         return ids
@@ -132,10 +130,8 @@ def _mixed(streams: list[Iterator[Row]], sources: Sequence[Source], budget: int)
 
 
 def _sample(record: Record) -> dict[str, Any]:
-    try:
+    with located(record.place):
         return sample_of(record.content)
-    except QuantkitError as error:
-        raise QuantkitError(f"{record.place}: {error}") from error
 
 
 def _parts(record: Record, size: int) -> list[Record]:

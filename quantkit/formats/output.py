@@ -49,6 +49,14 @@ def exclusive(lock_path: Path, output: Path) -> Iterator[None]:
         lock_path.unlink(missing_ok=True)
 
 
+@contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    """A file of lines that one run at a time reads and adds to."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with exclusive(path.with_name(f".{path.name}.lock"), path), path.open("a+b") as file:
+        yield file
+
+
 def earlier_lines(file: BinaryIO, openings: Iterable[bytes], refusal: str) -> Iterator[Any]:
     """The JSON lines that an earlier run wrote, each known by how it begins. A half-written last one is removed."""
     size = file.seek(0)

@@ -86,10 +86,9 @@ class Model:
         self.checkpoint.require_known_tokens(tokens, "The prompt")
         most = min(len(tokens) + settings.new_tokens, limit)
         self.batcher.require_room(most)
-        seed, schema = options.get("seed"), options.get("json_schema")
+        seed = options.get("seed")
         sampler = Sampler(settings.sampling, None if seed is None else seed + index)
-        if schema is not None:
-            sampler.constraint = self.constraint(f"start: {json_rule(schema)}", tokens)
+        sampler.constraint = self.schema_constraint(options, tokens)
         reply = Reply(self.tokenizer.backend, tokens if continues else (), settings.stops)
         # A reply's text leaves special tokens out, so as stops they are matched by id.
         added = self.tokenizer.backend.get_added_tokens_decoder() if settings.stops else {}
@@ -118,6 +117,10 @@ class Model:
         """If the prompt has the model think first, it holds from the end of that."""
         after = self.tokenizer.backend.token_to_id(THOUGHT) if self.opens_thought(prompt) else None
         return self.grammars.constraint(grammar, after)
+
+    def schema_constraint(self, options: Options, prompt: Sequence[int]) -> Constraint | None:
+        schema = options.get("json_schema")
+        return None if schema is None else self.constraint(f"start: {json_rule(schema)}", prompt)
 
     def _encode(self, prompt: Prompt, options: Options) -> tuple[list[int], bool]:
         """The prompt's tokens, and whether the reply continues its text."""

@@ -74,11 +74,14 @@ class Sampler:
         return token
 
     def _adjusted(self, logits: np.ndarray, history: Sequence[int]) -> np.ndarray:
-        settings, logits = self.sampling, logits.copy()
+        settings = self.sampling
+        counts_draws = settings.frequency_penalty or settings.presence_penalty
+        if settings.repetition_penalty != 1 or counts_draws or settings.logit_bias:
+            logits = logits.copy()
         if settings.repetition_penalty != 1:
             seen = np.asarray(history)
             logits[seen] *= np.where(logits[seen] > 0, 1 / settings.repetition_penalty, settings.repetition_penalty)
-        if settings.frequency_penalty or settings.presence_penalty:
+        if counts_draws:
             counts = np.array(list(self._drawn.values()))
             logits[list(self._drawn)] -= settings.frequency_penalty * counts + settings.presence_penalty
         if settings.logit_bias:

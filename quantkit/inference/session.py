@@ -15,7 +15,6 @@ from quantkit.backends.base import PAGE_TOKENS
 from quantkit.errors import QuantkitError, TooLongError, require_at_least
 from quantkit.formats.files import Location
 from quantkit.inference import session_file
-from quantkit.inference.constraint import json_rule
 from quantkit.inference.history import History, common_length
 from quantkit.inference.job import Job
 from quantkit.inference.options import Options
@@ -163,8 +162,7 @@ class Session:
         kept, fresh = history.kept if history.messages else start, len(tokens) - start
         self._require_fit(kept + fresh + 1, "With the system prompt, the message")
         model.checkpoint.require_known_tokens(tokens, "The message")
-        if (schema := options.get("json_schema")) is not None:
-            model.constraint(f"start: {json_rule(schema)}", tokens)  # a bad one must not leave half a turn
+        model.schema_constraint(options, tokens)  # a bad one must not leave half a turn
         same = common_length(history.tokens, tokens)
         history.rewrite(same, tokens[same:])
         history.messages.append({"role": "user", "content": message})
@@ -219,8 +217,9 @@ class Session:
 
 
 def _recorded(steps: Iterator[Job], history: History) -> Iterator[Job]:
-    start = len(history.tokens)
+    recorded = 0
     for job in steps:
-        history.rewrite(start, job.tokens[job.prompt_tokens :])
+        history.rewrite(len(history.tokens), job.tokens[job.prompt_tokens + recorded :])
+        recorded = len(job.tokens) - job.prompt_tokens
         history.messages[-1]["content"] = job.reply.text if job.reply else ""
         yield job

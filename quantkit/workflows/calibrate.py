@@ -16,7 +16,7 @@ import yaml
 from quantkit import bundle
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.formats.files import Location
-from quantkit.formats.output import earlier_lines, exclusive
+from quantkit.formats.output import appending, earlier_lines
 from quantkit.formats.tool_calls import calls_in
 from quantkit.inference.job import Job
 from quantkit.inference.loading import load
@@ -101,8 +101,7 @@ def calibrate(
     start, path, wanted = time.perf_counter(), Path(output).expanduser(), samples * seq_len
     writer = load(model, backend, **loading)
     run = hashlib.sha256(repr([writer.checkpoint.config, seq_len, seed, held_out]).encode()).hexdigest()[:8]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(path.with_name(f".{path.name}.lock"), path), path.open("a+b") as file:
+    with appending(path) as file:
         earlier = earlier_lines(file, repeat(json.dumps({MARK: [run]}).encode()[:-2]), "is not a row of this run")
         sizes = {number: tokens for _, number, tokens in (own[MARK] for own in earlier)}
         resumed, asked, wasted = len(sizes), dict[Job, tuple[int, Request]](), set[int]()

@@ -10,7 +10,7 @@ from typing import Any
 
 from quantkit.calibration.records import numbered_lines, parse_json
 from quantkit.errors import QuantkitError
-from quantkit.formats.output import earlier_lines, exclusive
+from quantkit.formats.output import appending, earlier_lines
 from quantkit.inference.job import Job
 from quantkit.inference.model import Model
 from quantkit.inference.options import Options
@@ -38,8 +38,7 @@ def answer_file(model: Model, source: Path, output: Path, options: Options, prog
     shards = {tensor.path for tensor in model.checkpoint.tensors.values()}
     run = repr([sorted(path.stat().st_mtime_ns for path in shards), sorted({**options, "speculation": 0}.items())])
     marks = [hashlib.sha256(f"{run}{line.strip()}".encode()).hexdigest()[:16] for _, line in lines]
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(output.with_name(f".{output.name}.lock"), output), output.open("a+b") as file:
+    with appending(output) as file:
         openings = (json.dumps({MARK: mark}).encode()[:-1] for mark in [*marks, None])
         earlier = earlier_lines(file, openings, "is not an answer to these prompts with this model and these options")
         failures = [own["finish_reason"] == "error" for own in earlier]
