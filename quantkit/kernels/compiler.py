@@ -1,6 +1,7 @@
 """Compile kernels once, and keep them on disk."""
 
 import hashlib
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -8,12 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numpy._core._multiarray_umath import __cpu_features__
 
+from quantkit.kernels.emitter import enabled_features
 from quantkit.machine import cache_root
+
+_APPLE_SILICON = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+# LLVM finds no features on a Mac, and overlooks ARM's dot product on Linux. Numba reads this at its first function.
+if numba.config.CPU_FEATURES is None and (__cpu_features__.get("ASIMDDP") or _APPLE_SILICON):
+    numba.config.CPU_FEATURES = f"{get_host_cpu_features()},+neon,+dotprod".lstrip(",")
 
 helper = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapper=True, _nrt=False)
 """For functions that only kernels call. They are compiled into their callers, and only when those are."""
+
+
+def cpu_features() -> frozenset[str]:
+    """What Numba compiles for here. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow it."""
+    return enabled_features(cpu_target.target_context.codegen().magic_tuple()[2])
 
 
 @cache

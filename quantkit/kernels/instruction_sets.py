@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
-from quantkit.kernels.emitter import BYTES, I16, I32, INTS, SHORTS, Emitter, Value, constant, enabled_features
+from quantkit.kernels.compiler import cpu_features
+from quantkit.kernels.emitter import BYTES, I16, I32, INTS, SHORTS, Emitter, Value, constant
 
 
 class InstructionSet(ABC):
@@ -95,11 +95,6 @@ def choose(features: frozenset[str]) -> InstructionSet:
     if "avx2" in features:
         return Avx2()
     return NeonDot() if "dotprod" in features else Portable()
-
-
-def cpu_features() -> frozenset[str]:
-    """What Numba compiles for here. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES narrow it."""
-    return enabled_features(cpu_target.target_context.codegen().magic_tuple()[2])
 
 
 def this_cpu() -> InstructionSet:

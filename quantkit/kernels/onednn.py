@@ -8,9 +8,8 @@ import numpy as np
 from numba import types
 
 from quantkit.kernels.activations import COPY, prepare_kernel
-from quantkit.kernels.compiler import cache_folder, native
+from quantkit.kernels.compiler import cache_folder, cpu_features, native
 from quantkit.kernels.emitter import FLOAT16, LANES
-from quantkit.kernels.instruction_sets import cpu_features
 from quantkit.kernels.lanes import INTEGER, load_field, load_stored, splat, store_brain
 from quantkit.kernels.linear import LinearBuilder, Product, row_buffer
 from quantkit.kernels.program import Call, Op, Program, Workers, aligned_zeros
