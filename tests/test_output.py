@@ -1,7 +1,6 @@
 """Whatever goes wrong, the output is complete or not loadable, and nothing else is lost."""
 
 import errno
-import resource
 import shutil
 import signal
 from types import SimpleNamespace
@@ -98,6 +97,7 @@ def test_too_little_disk_is_refused_before_any_work(tiny, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("kind", ["awq", "gguf"])
 def test_a_failed_write_leaves_the_old_output_whole(int4, copy_of, kind):
+    resource = pytest.importorskip("resource", reason="limits a file's size as POSIX does")
     out, limits = copy_of(int4), resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
