@@ -5,6 +5,7 @@ import os
 import sys
 import timeit
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,18 @@ def physical_cores() -> int:
         quota, period, *_ = *_words(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"), "", ""
         cores += [max(1, int(quota) // int(period))] if quota.isdigit() else []
     return min(*cores, psutil.cpu_count(logical=False) or logical)
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def available_memory() -> int:

@@ -17,7 +17,7 @@ from quantkit.calibration.rows import RowReader
 from quantkit.calibration.sources import Source, sources_of
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.tokenizer import Tokenizer
-from tests.tiny import BOS, TEXT, edit_json, write_lines
+from tests.tiny import BOS, TEXT, edit_json, replace_tensors, tensors_of, write_lines
 
 CHAT = [{"role": "user", "content": "Où est le quai?"}, {"role": "assistant", "content": TEXT}]
 
@@ -288,3 +288,17 @@ def test_calibrate_writes_rows_that_calibration_reads_and_resumes(int4, read, tm
     assert first["tokens"] >= 30 * 32 and second["tokens"] >= 200 * 32
     assert len(set(file.read_bytes().splitlines())) == second["rows"] == len(read(file, seq_len=8192))
     assert "Choose another -o" in cli("calibrate", *flags, "--seed", 1).err
+
+
+def test_calibrate_does_not_take_another_tunings_rows_or_a_broken_line_for_its_own(int4, copy_of, tmp_path, cli):
+    flags = "-o", (file := tmp_path / "rows.jsonl"), "--seq-len", 16, "--samples", 2
+    assert cli("calibrate", int4, *flags).status == 0
+    replace_tensors(tuned := copy_of(int4), {name: own[::-1] for name, own in tensors_of(int4).items()})
+    assert "Choose another -o" in cli("calibrate", tuned, *flags).err
+    file.write_bytes(broken := file.read_bytes().replace(b"}\n", b"\n"))
+    assert "Line 1 " in cli("calibrate", int4, *flags).err
+    assert file.read_bytes() == broken
+
+
+def test_input_ids_under_another_spelling_are_used_as_given(read, tmp_path):
+    assert read(write_lines(tmp_path / "a.jsonl", [{"Input IDs": list(range(99))}]), seq_len=8) == [list(range(99))]

@@ -7,7 +7,7 @@ import quantkit
 from quantkit import QuantkitError
 from tests import foreign
 from tests.test_foreign import GPTQ
-from tests.tiny import make_model, replace_tensors, tensors_of
+from tests.tiny import edit_json, make_model, replace_tensors, tensors_of
 
 
 def test_a_good_checkpoint_gets_its_kernel_and_a_quoted_command(tmp_path):
@@ -62,3 +62,17 @@ def test_a_missing_layer_is_found(int4, copy_of, layer):
     replace_tensors(folder, {name: own for name, own in tensors_of(int4).items() if layer not in name})
     with pytest.raises(QuantkitError, match=f"lacks .*{layer}"):
         quantkit.check(folder)
+
+
+@pytest.mark.parametrize("heads", [2**40, "x"])
+def test_an_unknown_familys_head_count_is_not_trusted(int4, copy_of, cli, heads):
+    edit_json((model := copy_of(int4)) / "config.json", model_type="new", num_attention_heads=heads)
+    assert cli("check", model, "--tp", 3).status == (2 if heads == "x" else 1)
+
+
+def test_a_tensors_name_cannot_send_commands_to_the_terminal(int4, copy_of, cli):
+    edit_json((model := copy_of(int4)) / "config.json", model_type="new")
+    tensors = {name.replace("layers.0", "\x1b[2J"): own for name, own in tensors_of(int4).items()}
+    tensors["model.\x1b[2J.mlp.up_proj.scales"][0] = np.nan
+    replace_tensors(model, tensors)
+    assert "- model.[2J.mlp.up_proj.scales holds NaN" in cli("check", model).out

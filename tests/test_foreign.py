@@ -223,3 +223,23 @@ def test_damaged_packed_tensors_are_named(int4, copy_of, suffix, damage, message
     with pytest.raises(QuantkitError, match=message) as error:
         quantkit.load(folder)
     assert "model.layers.1.mlp.up_proj" in str(error.value)
+
+
+@pytest.mark.parametrize("stored", [1, 2])
+@pytest.mark.parametrize("named", [1, 2])
+def test_the_tensors_decide_an_asymmetric_files_version(tiny, tmp_path, stored, named):
+    def make(shape):
+        groups = np.random.default_rng(shape).normal(0, 0.05, (shape[0], shape[1] // 64, 64))
+        scales = (np.ptp(groups, axis=2, keepdims=True) / 15).astype(np.float16)
+        zeros = np.rint(-groups.min(2, keepdims=True) / scales).astype(int)
+        codes = (np.rint(groups / scales).astype(int) + zeros).clip(0, 15)
+        parts = {"qweight": foreign.words(codes.reshape(shape), 4).T, "scales": scales[..., 0].T}
+        parts["qzeros"] = foreign.words(zeros[..., 0].T - (stored == 1), 4)
+        return parts, ((codes - zeros) * scales.astype(np.float32)).reshape(shape)
+
+    settings = GPTQ | {"sym": False, "checkpoint_format": "gptq" if named == 1 else "gptq_v2"}
+    expected = foreign.write(tiny, folder := tmp_path / "theirs", make, settings)
+    for name, matrix in expanded(folder).items():
+        np.testing.assert_allclose(matrix, expected[name], atol=1e-7)
+    problems = quantkit.check(folder, "transformers").problems
+    assert any("not of the version" in own.cause for own in problems) == (stored != named)

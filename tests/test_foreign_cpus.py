@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -84,3 +85,13 @@ def test_arm_tiles_agree_with_this_cpu(scheme, rows, features, tmp_path):
     data = subprocess.run([TOOLS[1], "-cpu", "max", "tile"], cwd=tmp_path, check=True, capture_output=True).stdout
     tile = np.frombuffer(data, np.float32).reshape(-1, terms, WIDTH).sum(1)[:rows]
     np.testing.assert_allclose(tile, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("listed", ["", "+crc,+neon,-sve"], ids=["macOS", "Linux"])
+def test_the_dot_product_is_chosen_though_llvm_does_not_list_it(listed):
+    script = (
+        "import numba.core.codegen as codegen, numpy._core._multiarray_umath as numpy;"
+        f"codegen.get_host_cpu_features = lambda: {listed!r}; numpy.__cpu_features__['ASIMDDP'] = True;"
+        "from quantkit.kernels.instruction_sets import this_cpu; print(this_cpu().name)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout.startswith(b"NEON dot product")

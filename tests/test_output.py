@@ -6,10 +6,12 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from safetensors import SafetensorError
 
 import quantkit
 from quantkit import QuantkitError
 from quantkit.formats import writer
+from quantkit.pipeline import shelf
 from tests.tiny import contents_of, replace_tensors, tensors_of
 
 
@@ -130,3 +132,22 @@ def test_an_edited_card_is_not_overwritten(int4, copy_of):
     with pytest.raises(QuantkitError, match=r"README\.md was edited"):
         quantkit.export(int4, out, "awq")
     assert card.read_text(encoding="utf-8") == "My own words"
+
+
+def test_a_run_with_other_settings_that_is_stopped_costs_the_first_nothing(interrupted, rows, int4, caplog):
+    model, out = interrupted
+    with pytest.raises(Killed):
+        quantkit.quantize(model, out, calibration=rows, group_size=32, progress=die_after_one_block)
+    assert "unfinished run" in caplog.text
+    assert quantkit.quantize(model, out, calibration=rows, group_size=64).resumed_blocks == 1
+    assert contents_of(out) == contents_of(int4)
+
+
+def test_a_disk_too_full_for_activations_is_explained(tiny, rows, tmp_path, monkeypatch):
+    def full(*_):
+        raise SafetensorError("No space left on device")
+
+    monkeypatch.setattr(shelf, "SHELF_BYTES", 0)
+    monkeypatch.setattr(shelf, "save_file", full)
+    with pytest.raises(QuantkitError, match="No space left on device"):
+        quantkit.quantize(tiny, tmp_path, calibration=rows)

@@ -1,7 +1,9 @@
 import asyncio
 import json
+import subprocess
 import sys
 import threading
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -127,7 +129,7 @@ def test_a_saved_session_goes_on_without_reading_again_and_on_other_weights_by_r
 
 def test_a_session_of_the_first_format_opens(model, tmp_path):
     history = {"system": None, "messages": [], "tokens": [BOS, 5, 6, 7], "window": [0, 2, 3], "kept": 1, "turns": []}
-    record = {"version": 1, "vocabulary": model.session()._vocabulary(), "cache": "another", "history": history}
+    record = {"version": 1, "vocabulary": model.session()._vocabulary, "cache": "another", "history": history}
     write_shard(tmp_path / "old", {"quantkit_session": np.frombuffer(json.dumps(record).encode(), np.uint8)})
     session = model.session().load(tmp_path / "old")
     assert session.evicted == [5]
@@ -234,3 +236,14 @@ def test_piped_chat_says_when_it_drops_history(int4, model, cli, tmp_path, monke
     assert (done.status, done.err.count("new tokens at")) == (0, 8)
     assert "no longer fit" in done.err
     assert "this session holds 192" in done.err
+
+
+def test_a_chat_that_is_killed_keeps_its_finished_turns(int4, model, tmp_path):
+    flags = ["--session", tmp_path / "talk", "--max-new-tokens", "3"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-m", "quantkit", "chat", int4, *flags], **pipes) as child:
+        child.stdin.write(b"One\nTwo\n")
+        child.stdin.flush()
+        assert len(list(islice((line for line in child.stderr if b"new tokens at" in line), 2))) == 2
+        child.kill()
+    assert model.session().load(tmp_path / "talk").messages[0]["content"] == "One"

@@ -26,16 +26,6 @@ class Reach(NamedTuple):
 
 
 @contextmanager
-def torch_threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
     """New tensors are made there, and Triton launches there."""
     if device.type == "cpu":  # a default device costs every operation a call into Python

@@ -10,7 +10,6 @@ from quantkit.kernels import PAGE_TOKENS as PAGE_TOKENS
 from quantkit.machine import available_memory
 
 STEP_ROWS = 512
-NO_LIMIT = 2**30  # to attention
 CACHE_SHARE = 0.9  # of the memory that the weights leave
 TORCH_MODES = ("default", "reduce-overhead", "max-autotune")
 COMPILE_MODES = ("fused", *TORCH_MODES)

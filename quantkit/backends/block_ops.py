@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.architectures.blocks import Branch, Part
-from quantkit.backends.base import NO_LIMIT, STEP_ROWS
+from quantkit.backends.base import STEP_ROWS
 from quantkit.backends.experts import ExpertPool
 from quantkit.backends.rotations import Rotations
 from quantkit.backends.vectors import Vectors
@@ -111,18 +111,13 @@ class BlockOps:
             key_stride=products[-1].out.shape[1],
             rotations=self.rotations.of(rope) if rope else None,
             rotary=rope.dimensions if rope else 0,
-            interleaved=self.family.interleaved_rope,
             temperatures=None if rope else self.rotations.temperatures,
             table=self.table,
             group=shape.heads // shape.kv_heads,
             head_dim=shape.head_dim,
             blocks=self.dim_blocks,
             offset=block * self.block_bytes,
-            window=min(shape.window(block) or NO_LIMIT, NO_LIMIT),
-            chunk=min(shape.chunk(block) or NO_LIMIT, NO_LIMIT),
-            epsilon=shape.epsilon,
-            scale=shape.attention_scale(block),
-            softcap=shape.softcap,
+            **self.vectors.attention(block),
         )
         return [
             *builder.ops(self.residual, products, **self._norm(branch.norm)),
@@ -138,10 +133,8 @@ class BlockOps:
         ops = [*builder.ops(self.attended, [product]), *after]
         inputs = self._inputs(branch.dense) if branch.dense else []
         if branch.routed:
-            normed, router = (
-                self._buffer("normed", self.shape.hidden),
-                self._product(branch.routed.router_linear, "router"),
-            )
+            normed = self._buffer("normed", self.shape.hidden)
+            router = self._product(branch.routed.router_linear, "router")
             ops += [self._apply_norm(branch.norm, self.residual, normed), *builder.ops(normed, [router, *inputs])]
         else:
             ops += builder.ops(self.residual, inputs, **self._norm(branch.norm))

@@ -35,9 +35,7 @@ def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, tea
     reason = why_not_llama_shaped(model) if fuse and team.size == 1 else "as asked"
     # An int8 head adds about 0.0004 to the KL: little beside int4 weights, but as much again beside int8 ones.
     narrow = any(scheme.bits <= 4 for scheme in checkpoint.contents.schemes)
-    footprint = Footprint.of(
-        model, {name: own.nbytes for name, own in checkpoint.tensors.items()}, checkpoint.tensors, narrow
-    )
+    footprint = Footprint.stored(model, checkpoint.tensors, narrow)
     budget = EXPERT_SHARE * (available_memory() - footprint.dense)
     paged = reason is None and 0 < footprint.experts > budget
     _require_room(checkpoint, (footprint.dense if paged else footprint.held) * team.neighbours / team.size)
@@ -46,7 +44,7 @@ def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, tea
         weight = share_of(checkpoint.weight(name), team)
         if not isinstance(weight, np.ndarray):
             return to_strips(weight)
-        if name != model.head:
+        if name != model.head or weight.flags.writeable:  # not mapped, but made in memory
             return plain(name, weight)
         # A 70B's takes 2 GB. Each slice is mapped anew, so that its pages leave with it.
         starts = range(0, len(weight), HEAD_ROWS)

@@ -39,6 +39,10 @@ class Footprint:
         routed = next((branch.routed for branch in model.branches if branch.routed), None)
         return cls(dense, experts, routed.top_k / routed.count if routed else 0)
 
+    @classmethod
+    def stored(cls, model: Anatomy, tensors: Mapping[str, StoredTensor], narrow: bool) -> "Footprint":
+        return cls.of(model, {name: own.nbytes for name, own in tensors.items()}, tensors, narrow)
+
     @property
     def held(self) -> int:
         return self.dense + self.experts

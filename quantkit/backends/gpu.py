@@ -115,8 +115,7 @@ def open_gpu(checkpoint: Checkpoint, name: str, kv_bits: int, fuse: bool) -> Bac
 def open_placed(
     checkpoint: Checkpoint, name: str, placed: list[tuple[GpuLinears, range]], kv_bits: int, fuse: bool
 ) -> Backend:
-    sizes, linears = {key: own.nbytes for key, own in checkpoint.tensors.items()}, placed[0][0]
-    read = Footprint.of(checkpoint.anatomy, sizes, checkpoint.tensors, narrow=False).read
+    read, linears = Footprint.stored(checkpoint.anatomy, checkpoint.tensors, narrow=False).read, placed[0][0]
     if (reason := why_not_llama_shaped(checkpoint.anatomy) if fuse else "as asked") is None:
         backend: Backend = GpuBackend(name, checkpoint, placed, kv_bits, read)
     else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantkit.architectures.blocks import Part, Routed
 from quantkit.architectures.routing import factors_of
-from quantkit.backends.base import NO_LIMIT, PAGE_TOKENS, STEP_ROWS
+from quantkit.backends.base import PAGE_TOKENS, STEP_ROWS
 from quantkit.backends.gpu_linears import GpuLinears, Multiply
 from quantkit.backends.rotations import Rotations
 from quantkit.backends.vectors import Vectors
@@ -84,12 +84,7 @@ class GpuBlocks:
             norms=self._tensor(self.vectors.head_norms(block)),
             rotations=self._mirror(self.rotations.of(rope) if rope else None),
             temperatures=self._mirror(None if rope else self.rotations.temperatures),
-            interleaved=self.vectors.family.interleaved_rope,
-            epsilon=shape.epsilon,
-            scale=float(shape.attention_scale(block)),
-            softcap=float(shape.softcap),
-            window=min(shape.window(block) or NO_LIMIT, NO_LIMIT),
-            chunk=min(shape.chunk(block) or NO_LIMIT, NO_LIMIT),
+            **self.vectors.attention(block),
         )
         self.attentions.append(attention)
         return lambda x: attention(x, self.table)

@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from quantkit.architectures.attention import AttentionShape
-from quantkit.architectures.modules import Function, PlainLinear, Reach, causal_attention, computing_on, torch_threads
+from quantkit.architectures.modules import Function, PlainLinear, Reach, causal_attention, computing_on
 from quantkit.backends.base import PAGE_TOKENS, pages_in_memory, spans
 from quantkit.backends.network import MakeLinear, Network
 from quantkit.backends.parallel import share_of, shared
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.machine import available_memory
+from quantkit.machine import available_memory, torch_threads
 from quantkit.team import Team
 from quantkit.weights import Weight
 

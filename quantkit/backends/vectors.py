@@ -1,9 +1,13 @@
-"""What a fused step reads from a checkpoint besides its linears: embeddings, norms and biases."""
+"""What a fused step reads from a checkpoint besides its linears: embeddings, norms, biases and attention's reach."""
+
+from typing import Any
 
 import numpy as np
 
 from quantkit.architectures.llama_shape import LlamaShape
 from quantkit.formats.checkpoint import Checkpoint, require_finite
+
+NO_LIMIT = 2**30
 
 
 class Vectors:
@@ -34,6 +38,18 @@ class Vectors:
         """Its weights, and a layer norm's shift."""
         size = self.shape.hidden
         return self._weights(name, size), self._read(f"{name}.bias", size) if self.family.norm == "layer" else None
+
+    def attention(self, block: int) -> dict[str, Any]:
+        """The numbers that a block's attention kernel takes, on any device."""
+        shape = self.shape
+        return {
+            "interleaved": self.family.interleaved_rope,
+            "epsilon": shape.epsilon,
+            "scale": float(shape.attention_scale(block)),
+            "softcap": float(shape.softcap),
+            "window": min(shape.window(block) or NO_LIMIT, NO_LIMIT),
+            "chunk": min(shape.chunk(block) or NO_LIMIT, NO_LIMIT),
+        }
 
     def head_norms(self, block: int) -> np.ndarray | None:
         """The weights of the queries' and the keys' norm, to be applied before the rotation."""

@@ -15,7 +15,7 @@ from quantkit.calibration.sampling import Record, has_tokens
 from quantkit.calibration.sources import Source
 from quantkit.errors import QuantkitError, located
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.tokenizer import Tokenizer
+from quantkit.formats.tokenizer import Tokenizer, has_tokenizer
 
 Row = list[int]
 CHARACTERS_PER_PIECE_TOKEN = 16  # long texts are sampled in pieces of about four rows, so that few are tokenized
@@ -39,6 +39,11 @@ class RowReader:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model.files)
+
+    @property
+    def reads_text(self) -> bool:
+        """The model has a tokenizer, and knows all its tokens."""
+        return has_tokenizer(self.model.files) and self.tokenizer.backend.get_vocab_size() <= self.model.vocabulary
 
     def read(self, paths: Iterable[Path], budget: int) -> list[Row]:
         return self.draw(list(map(Source, paths)), budget).rows

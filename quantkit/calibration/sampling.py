@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantkit.calibration.files import entries
+from quantkit.calibration.kinds import plain_key
 from quantkit.errors import QuantkitError
 
 MOST_GIVEN_CHARACTERS = 2**28
@@ -40,7 +41,7 @@ def sampled(paths: Sequence[Path], characters: int, piece: int) -> Iterator[Reco
 
 
 def has_tokens(content: Any) -> bool:
-    return isinstance(content, dict) and any(own and key.strip().lower() == "input_ids" for key, own in content.items())
+    return isinstance(content, dict) and any(own and plain_key(key) == "input_ids" for key, own in content.items())
 
 
 def _skipped(chance: float, noise: random.Random) -> int:

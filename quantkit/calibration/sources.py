@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantkit.calibration.files import UNREAD
 from quantkit.calibration.sampling import Record, sampled
 from quantkit.errors import QuantkitError, require_extra
 from quantkit.formats.files import Location, file_digest
@@ -22,7 +23,6 @@ PRESETS = {
 }
 DATA_SET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}")
 FILE_NAME = re.compile(r".*\.(txt|md|jsonl?|ndjson|[ct]sv|parquet|gz)", re.IGNORECASE)
-PACKED = (".parquet", ".gz", ".arrow", ".xlsx", ".zip", ".zst")
 SHUFFLED_RECORDS = 2000
 
 
@@ -88,7 +88,9 @@ class Source:
             for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
                 if path.is_file():
                     with path.open("rb") as file:
-                        is_text = FILE_NAME.fullmatch(path.name) or not (path.suffix in PACKED or 0 in file.read(4096))
+                        is_text = FILE_NAME.fullmatch(path.name) or not (
+                            path.suffix.lower() in UNREAD or 0 in file.read(4096)
+                        )
                     (files if is_text else others).append(path)
         return files, others
 

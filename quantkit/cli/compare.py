@@ -7,18 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 import quantkit
-from quantkit.cli.common import (
-    SOURCES,
-    Adapter,
-    Backend,
-    Checkpoint,
-    Json,
-    KvBits,
-    Revision,
-    Threads,
-    progress_display,
-    show,
-)
+from quantkit.cli.common import SOURCES, Adapter, Backend, Checkpoint, Json, KvBits, Revision, Threads, show
+from quantkit.cli.progress import progress_display
 from quantkit.errors import require_at_least
 
 if TYPE_CHECKING:
@@ -96,7 +86,7 @@ def _scores(result: "Evaluation") -> Iterator[str]:
     if replies := result.replies:
         yield f"Replies ended    {_beside(replies.stop_rate, replies.original_stop_rate, '.0%')}, of {replies.count}"
         yield f"Reply tokens     {_beside(replies.mean_tokens, replies.original_mean_tokens, '.0f')}"
-    yield f"Backend          {result.backend}, {result.kernel}"
+    yield f"Scored on        {result.backend}, {result.kernel}"
 
 
 def _recall(result: "Evaluation") -> Iterator[str]:

@@ -9,20 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 import quantkit
-from quantkit.cli.common import (
-    SOURCES,
-    Adapter,
-    Checkpoint,
-    Json,
-    Model,
-    Recipe,
-    Revision,
-    Tp,
-    progress_display,
-    show,
-    size,
-)
+from quantkit.cli.common import SOURCES, Adapter, Checkpoint, Json, Model, Recipe, Revision, Tp, show, size
 from quantkit.cli.forecast import show_plan
+from quantkit.cli.progress import progress_display
 from quantkit.team import joined
 
 if TYPE_CHECKING:
@@ -148,5 +137,5 @@ def recipes(as_json: Json = False) -> None:
     from quantkit.workflows.recipe import bundled, load_recipe
 
     loaded = {name: load_recipe(name) for name in bundled()}
-    lines = [f"{name:<16}{recipe.description}" for name, recipe in loaded.items()]
+    lines = [f"{name:<{max(map(len, loaded))}}  {recipe.description}" for name, recipe in loaded.items()]
     show({"recipes": [{"name": name, **asdict(recipe)} for name, recipe in loaded.items()]}, as_json, *lines)

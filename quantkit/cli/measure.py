@@ -7,18 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 import quantkit
-from quantkit.cli.common import (
-    Backend,
-    Checkpoint,
-    Json,
-    KvBits,
-    Revision,
-    Threads,
-    progress_display,
-    show,
-    size,
-    tensor_parallel,
-)
+from quantkit.cli.common import Backend, Checkpoint, Json, KvBits, Revision, Threads, show, size, tensor_parallel
+from quantkit.cli.progress import progress_display
 
 if TYPE_CHECKING:
     from quantkit.evaluation.matrix import Case

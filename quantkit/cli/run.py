@@ -9,17 +9,8 @@ from typer import Argument, Option
 
 import quantkit
 from quantkit.cli import common
-from quantkit.cli.common import (
-    Backend,
-    Checkpoint,
-    Json,
-    KvBits,
-    Revision,
-    Threads,
-    progress_display,
-    show,
-    tensor_parallel,
-)
+from quantkit.cli.common import Backend, Checkpoint, Json, KvBits, Revision, Threads, show, tensor_parallel
+from quantkit.cli.progress import progress_display
 from quantkit.errors import QuantkitError
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from typer import Option
 
 import quantkit
 from quantkit.cli import common
-from quantkit.cli.common import Backend, Checkpoint, Draft, KvBits, Revision, Threads, progress_display
+from quantkit.cli.common import Backend, Checkpoint, Draft, KvBits, Revision, Threads
+from quantkit.cli.progress import progress_display
 from quantkit.errors import QuantkitError, TooLongError
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ def chat(
                 talk.clear()
             elif command:
                 _answer(talk, message.rstrip(), options)
+            if session:  # a terminal that is closed gives no time to save
+                talk.save(session, cache=False)
     finally:
         if session:
             talk.save(session)

@@ -15,7 +15,7 @@ from quantkit.pipeline.original import Original
 FIRST_SPAN = 32
 ROWS_AT_ONCE = 64  # of logits: more would fall out of the cache
 LEAST_ROWS, RESAMPLES = 5, 2000
-KL, AGREES, ORIGINAL_LOSS, LOSS = range(4)
+KL, AGREES, LOSSES = 0, 1, slice(2, 4)
 
 Interval = tuple[float, float] | None
 
@@ -68,10 +68,8 @@ def interval(rows: Sequence[Scored], column: int) -> Interval:
     """95%, by resampling whole rows, since a row's tokens go together. Too few rows give none."""
     if len(rows) < LEAST_ROWS:
         return None
-    sums, random = (
-        np.array([(own.values[:, column].sum().item(), len(own.values)) for own in rows]),
-        np.random.default_rng(0),
-    )
+    sums = np.array([(own.values[:, column].sum().item(), len(own.values)) for own in rows])
+    random = np.random.default_rng(0)
     means = [np.divide(*sums[random.integers(len(rows), size=len(rows))].sum(0)) for _ in range(RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975]).tolist()
     return low, high

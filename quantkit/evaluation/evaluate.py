@@ -10,13 +10,12 @@ from pathlib import Path
 import torch
 
 from quantkit import bundle
-from quantkit.architectures.modules import torch_threads
 from quantkit.backends import open_backend, require_available
 from quantkit.calibration.rows import Drawn, RowReader
 from quantkit.calibration.sources import Source, sources_of
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.evaluation import recall
-from quantkit.evaluation.divergence import AGREES, KL, ORIGINAL_LOSS, Scored, by_position, interval, mean, scored_rows
+from quantkit.evaluation.divergence import AGREES, KL, LOSSES, Scored, by_position, interval, mean, scored_rows
 from quantkit.evaluation.haystack import Haystack
 from quantkit.evaluation.replies import Conversation, Replies, answered, questions
 from quantkit.evaluation.report import require_report_path, write_report
@@ -30,6 +29,7 @@ from quantkit.inference.batching import Batcher
 from quantkit.inference.model import Model
 from quantkit.inference.runner import Runner
 from quantkit.inference.stream import Generation
+from quantkit.machine import torch_threads
 from quantkit.pipeline.original import Original
 from quantkit.progress import Progress, silent
 
@@ -96,7 +96,7 @@ def evaluate(
     budget = (samples or (-(-TOKENS // seq_len) if long_context else TOKENS // ROW)) * seq_len
     drawn = _drawn(subject, reader, sources or [Source(bundle.HELD_OUT)], budget)
     tokenizer = reader.tokenizer if long_context or has_tokenizer(reader.model.files) else None
-    chats = tokenizer and tokenizer.chat_template and tokenizer.backend.get_vocab_size() <= subject.vocabulary
+    chats = reader.reads_text and reader.tokenizer.chat_template
     tasks = Tasks(
         tokenizer,
         questions(drawn.conversations if sources else [], replies) if chats else [],
@@ -118,9 +118,7 @@ def evaluate(
     (our_replies, our_recall), writer = tasks.run(subject, runner, "checkpoint"), runner.backend.name
     del runner
     their_replies, their_recall = _original_tasks(original, tasks, writer, threads)
-    original_perplexity, perplexity = (
-        torch.cat([own.values[:-1, ORIGINAL_LOSS:] for own in rows]).mean(0).exp().tolist()
-    )
+    original_perplexity, perplexity = torch.cat([own.values[:-1, LOSSES] for own in rows]).mean(0).exp().tolist()
     names = [own.name for own in sources] or ["bundled"]
     parts = [[row for row, origin in zip(rows, drawn.origins, strict=True) if origin == at] for at in range(len(names))]
     result = Evaluation(

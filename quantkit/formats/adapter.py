@@ -56,11 +56,9 @@ def adapter_files(location: Location) -> Files:
 def merged(base: Checkpoint, adapter: Files) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """The config and tensors of the fine-tuned model."""
     tensors, factors = dict(base.plain), defaultdict[str, dict[str, StoredTensor]](dict)
-    embedding, head, saved = (
-        f"{base.anatomy.embedding}.weight",
-        f"{base.anatomy.head}.weight",
-        read_shard(adapter.folder / WEIGHTS),
-    )
+    embedding = f"{base.anatomy.embedding}.weight"
+    head = f"{base.anatomy.head}.weight"
+    saved = read_shard(adapter.folder / WEIGHTS)
     if not saved:
         raise QuantkitError(f"The adapter in {adapter} holds no tensors. Save it again from the trained model.")
     tensors.setdefault(head, tensors[embedding])

@@ -76,6 +76,9 @@ def write_card(folder: Path, source: Files, provenance: Provenance, kind: str, c
         recipe = "\n".join(
             [f"Calibrated on {provenance.calibration_tokens:,} tokens.\n", *(f"    {s}" for s in settings)]
         )
+        recipe += "\n\nLoRA adapters for the original's up_proj and down_proj do not fit these weights." * bool(
+            provenance.recipe.get("rescale")
+        )
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {name}, quantized",

@@ -1,5 +1,6 @@
 """A model on disk, quantized or not, whichever tool wrote it."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from quantkit.architectures.blocks import HEAD, block_of, is_head, text_settings
 from quantkit.architectures.families import anatomy_of, known_anatomy
 from quantkit.architectures.llama_shape import LlamaShape, why_not_llama_shaped
 from quantkit.errors import QuantkitError
+from quantkit.formats import gptq
 from quantkit.formats.files import Files, Location, locate
 from quantkit.formats.layout import Contents
 from quantkit.formats.settings import find_quantization
@@ -20,6 +22,8 @@ from quantkit.formats.stacked import unstack
 from quantkit.formats.tensors import StoredTensor, read_tensors
 from quantkit.formats.tokenizer import Tokenizer
 from quantkit.weights import BFLOAT16, QuantizedWeight, Weight
+
+log = logging.getLogger(__name__)
 
 # Older releases of transformers saved these buffers. They are recomputed.
 BUFFER = re.compile(r".*\.(inv_freq|attn\.bias|attn\.masked_bias)")
@@ -111,6 +115,11 @@ class Checkpoint:
     def vocabulary(self) -> int:
         return self.stored(f"{self.anatomy.embedding}.weight").shape[0]
 
+    @property
+    def stamp(self) -> list[int]:
+        """When its shards were written: a quick way to tell it from another tuning of the same model."""
+        return sorted(path.stat().st_mtime_ns for path in {tensor.path for tensor in self.tensors.values()})
+
     def require_complete(self) -> None:
         """All that a known family's config calls for is there, and the linears have the right shapes."""
         if not (model := self.known) or not self.blocks:
@@ -148,6 +157,9 @@ class Checkpoint:
         packed = {
             name: found.layout.describe(name, parts, found.settings) for name, parts in self.parts.items() if found
         }
+        if found and found.layout is gptq.LAYOUT and gptq.is_mislabelled(self.parts, packed, found.settings):
+            log.warning(f"The config of {self} names the wrong GPTQ version. Its tensors decide.")
+            found.settings[gptq.MISLABELLED] = True
         matrices = [
             name.removesuffix(".weight")
             for name, tensor in self.plain.items()

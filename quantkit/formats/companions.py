@@ -1,5 +1,6 @@
 """The files that travel with the weights: config, tokenizer, templates and licences."""
 
+import fnmatch
 import re
 import shutil
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from quantkit.formats.files import HUB_ID, Files
 from quantkit.formats.output import write_json
 from quantkit.formats.settings import CONFIG_KEYS
+from quantkit.formats.templates import NAMED
 from quantkit.formats.tokenizer import TOKENIZER_FILES
 
 MODEL_FILES = (
@@ -18,31 +20,32 @@ MODEL_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-TEMPLATES = "additional_chat_templates"
 LEGAL_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "Notice", "USE_POLICY.md")
-LEGAL_NAME = re.compile(r"(licen[cs]e|notice|use_policy|copying).*", re.IGNORECASE)
+LEGAL_NAME = re.compile(r"(licen[cs]e|notice|use_policy|copying)[^/]*", re.IGNORECASE)
 
 
-def companion_files(source: Files, legal_only: bool = False) -> list[Path]:
-    source.find_all(LEGAL_FILES)  # the Hub is asked by name
-    legal = sorted(path for path in source.folder.iterdir() if path.is_file() and LEGAL_NAME.fullmatch(path.name))
-    if legal_only:
-        return legal
-    # Code that a config names is copied, never run.
-    maps = [source.json(name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
-    code = [f"{module}.py" for module in sorted(set(re.findall(r"'(\w+)\.\w+'", repr(maps))))]
-    return legal + source.find_all([*MODEL_FILES, *code]) + sorted(source.folder.glob(f"{TEMPLATES}/*.jinja"))
+def companion_files(source: Files, legal_only: bool = False) -> dict[str, Path]:
+    """The usual names are asked for too, since some mirrors of the Hub list nothing."""
+    listed = source.names()
+    source.find_all([*LEGAL_FILES, *filter(LEGAL_NAME.fullmatch, listed)])
+    # As the folder spells them: where case does not count, one file answers to several of those.
+    names = list(filter(LEGAL_NAME.fullmatch, Files(source.folder).names()))
+    if not legal_only:
+        # Code that a config names is copied, never run.
+        maps = [source.json(name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
+        names += [f"{module}.py" for module in re.findall(r"'(\w+)\.\w+'", repr(maps))]
+        names += [*MODEL_FILES, *fnmatch.filter(listed, f"{NAMED}/*.jinja")]
+    return source.find_all(sorted(set(names)))
 
 
 def copy_files(source: Files, folder: Path, legal_only: bool = False) -> list[str]:
-    paths = companion_files(source, legal_only)
-    names = [f"{TEMPLATES}/{path.name}" if path.parent.name == TEMPLATES else path.name for path in paths]
-    for name, path in zip(names, paths, strict=True):
+    found = companion_files(source, legal_only)
+    for name, path in found.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
         if name == "tokenizer_config.json" and (public := _without_paths(own := source.json(name))) != own:
             write_json(folder / name, public)
-    return names
+    return list(found)
 
 
 def _is_hub_id(name: str) -> bool:

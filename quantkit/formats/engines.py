@@ -26,6 +26,7 @@ PACKAGES = {
     "auto-round": "auto-round",
     "fp8": "transformers' own FP8 layers",
 }
+MOST_RANKS = 64
 REQUANTIZE = "Quantize the original model with `quantkit quantize`."
 
 
@@ -146,10 +147,10 @@ def _fused(contents: Contents) -> Iterator[Problem]:
 def _tensor_parallel(candidate: Candidate, tp: int) -> Iterator[Problem]:
     config = candidate.config.get("text_config") or candidate.config
     heads = config.get("num_attention_heads") or config.get("n_head") or tp
-    kv_heads = config.get("num_key_value_heads") or heads
+    kv_heads = listed if isinstance(listed := config.get("num_key_value_heads"), int) and listed else heads
 
     if not shares_heads(heads, kv_heads, tp):
-        sizes = ", ".join(str(size) for size in range(1, heads + 1) if shares_heads(heads, kv_heads, size))
+        sizes = ", ".join(str(size) for size in range(1, MOST_RANKS + 1) if shares_heads(heads, kv_heads, size))
         yield Problem(f"{tp} ranks cannot share {heads} attention heads and {kv_heads} KV heads.", f"Use --tp {sizes}.")
         return
     split = {name: own for name, own in candidate.contents.packed.items() if name.endswith(SPLIT_BY_INPUT)}

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -60,13 +60,14 @@ class Files:
         """The header of a shard that is not on this machine."""
         return None
 
-    def find_all(self, names: Iterable[str]) -> list[Path]:
+    def find_all(self, names: Sequence[str]) -> dict[str, Path]:
         with ThreadPoolExecutor(8) as pool:
-            return [path for path in pool.map(self.find, names) if path]
+            return {name: path for name, path in zip(names, pool.map(self.find, names), strict=True) if path}
 
     def names(self) -> list[str]:
-        """Every file at the top of the folder, where that can be known."""
-        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+        """Every file in the folder and one level below, where that can be known."""
+        paths = [*self.folder.glob("*"), *self.folder.glob("*/*")]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())
 
     def text(self, name: str) -> str | None:
         path = self.find(name)
@@ -153,7 +154,7 @@ class HubFiles(Files):
 
         if not self._offline:
             with suppress(errors.HfHubHTTPError, httpx.TransportError):
-                return [name for name in list_repo_files(str(self), revision=self.folder.name) if "/" not in name]
+                return [name for name in list_repo_files(str(self), revision=self.folder.name) if name.count("/") < 2]
         return super().names()
 
     def _download(self, name: str, revision: str | None) -> Path | None:

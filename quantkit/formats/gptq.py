@@ -5,6 +5,7 @@ version 2, which stores them as they are.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from quantkit.formats.layout import (
 )
 from quantkit.weights import QuantizedWeight, Scheme, pack, unpack
 
+MISLABELLED = "quantkit_mislabelled"  # a setting: the zero points are of the other version
 FUSED_IN_VLLM = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 
@@ -60,7 +62,7 @@ def _zeros(parts: Parts, bits: int, settings: Settings) -> np.ndarray:
     # Symmetric files often name the wrong version, and their zeros give it away.
     if settings.get("sym", True) and any((stored == value).all() for value in (middle, middle - 1)):
         return np.full_like(stored, middle)
-    if settings["checkpoint_format"] == "gptq_v2":
+    if _holds_version_2(settings):
         return stored
     if bits != 3 and "gptqmodel" in str(settings.get("meta")):
         # gptqmodel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
@@ -68,10 +70,31 @@ def _zeros(parts: Parts, bits: int, settings: Settings) -> np.ndarray:
     return (stored + np.uint8(1)) & np.uint8(2**bits - 1)
 
 
+def _holds_version_2(settings: Settings) -> bool:
+    return bool(settings["checkpoint_format"] == "gptq_v2") != (MISLABELLED in settings)
+
+
+def is_mislabelled(parts: Mapping[str, Parts], linears: Mapping[str, PackedLinear], settings: Settings) -> bool:
+    """A trained row's weights average close to zero. Under the wrong version they average a whole step, in every layer.
+
+    A step of 8-bit codes is too small to tell by.
+    """
+    names = [name for name, own in linears.items() if not own.scheme.symmetric and own.scheme.bits <= 4]
+
+    def is_off(name: str) -> bool:
+        bits = linears[name].scheme.bits
+        codes = unpack(parts[name]["qweight"].read()[:, :64].T, bits)
+        steps = codes.mean(1) - _zeros(parts[name], bits, settings)[:, :64].mean(0)
+        return bool(np.median(np.abs(steps - (1 if _holds_version_2(settings) else -1))) < 0.25)
+
+    return bool(names) and all(map(is_off, names[:: -(-len(names) // 8)]))
+
+
 def names_wrong_version(parts: Parts, linear: PackedLinear, settings: Settings) -> bool:
     """Would a loader that trusts the config read this layer's zero points one off?"""
     stored = int(unpack(parts["qzeros"].read()[:1], linear.scheme.bits)[0, 0])
-    return linear.scheme.symmetric and stored + (settings["checkpoint_format"] == "gptq") != linear.scheme.middle
+    zero = stored + (settings["checkpoint_format"] == "gptq")
+    return zero != linear.scheme.middle if linear.scheme.symmetric else MISLABELLED in settings
 
 
 def obstacle(contents: Contents) -> str | None:

@@ -1,11 +1,12 @@
 """Put results in place so that they are complete or not loadable, and never on top of someone else's files."""
 
 import json
+import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -13,10 +14,12 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.files import Files, Location, file_digest
 from quantkit.formats.tensors import flush
 
+log = logging.getLogger(__name__)
+
 MANIFEST = "quantkit.json"
 MANIFEST_VERSION = 1
 STAGING = ".quantkit-partial"
-KEY, MOVING = ".key", ".moving.json"
+MOVING = ".moving.json"
 SCRATCH = "scratch"  # in the staging folder, and of no use to a later run
 GGUF_MARK = "quantkit"  # among the first keys of every GGUF file that we write
 LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
@@ -28,6 +31,13 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     flush(partial)
     partial.replace(path)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that a kill leaves no half of it under its name."""
+    shutil.rmtree(old := path.with_name(".old"), ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.rename(old), ignore_errors=True)
 
 
 def _digest(path: Path) -> str | None:
@@ -49,26 +59,6 @@ def exclusive(lock_path: Path, output: Path) -> Iterator[None]:
         lock_path.unlink(missing_ok=True)
 
 
-@contextmanager
-def appending(path: Path) -> Iterator[BinaryIO]:
-    """A file of lines that one run at a time reads and adds to."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(path.with_name(f".{path.name}.lock"), path), path.open("a+b") as file:
-        yield file
-
-
-def earlier_lines(file: BinaryIO, openings: Iterable[bytes], refusal: str) -> Iterator[Any]:
-    """The JSON lines that an earlier run wrote, each known by how it begins. A half-written last one is removed."""
-    size = file.seek(0)
-    for number, (line, opening) in enumerate(zip(file, openings, strict=False), 1):
-        if not (line.startswith(opening) or opening.startswith(line)):
-            raise QuantkitError(f"Line {number} of {file.name} {refusal}. Choose another -o, or remove that file.")
-        if line.endswith(b"\n"):
-            size += len(line)
-            yield json.loads(line)
-    file.truncate(size)
-
-
 class Output:
     """A folder, or a lone `.gguf` file. Work goes into `staging`, and `commit` moves it into place."""
 
@@ -76,7 +66,7 @@ class Output:
         self.path = Path(location).expanduser()
         self.is_file = self.path.suffix.lower() == ".gguf" and not self.path.is_dir()
         self.workspace = self.path.with_name(f".{self.path.name}{STAGING}") if self.is_file else self.path / STAGING
-        self.staging = self.workspace / "files"
+        self.staging = self.workspace / "export"
         self._committed = False
         if self.path.resolve() == source.folder.resolve():
             raise QuantkitError(f"The output folder {self.path} is the input. Choose another with -o.")
@@ -101,7 +91,7 @@ class Output:
         if not isinstance(listed, dict):
             return []
         # Taken from the folder, so that a manifest cannot name a file outside it.
-        names = [path.relative_to(self.path).as_posix() for path in [*self.path.glob("*"), *self.path.glob("*/*")]]
+        names = Files(self.path).names()
         old = sorted((name for name in names if name in listed), key=lambda name: name != "config.json")
         for name in old:
             if listed[name] != _digest(self.path / name):
@@ -114,6 +104,7 @@ class Output:
     def writing(self, key: str | None, size: int) -> Iterator[Path]:
         """Hold the output for one run. If that fails, a later run with the same `key` finds its finished shards."""
         created = not self.path.exists()
+        self.staging = self.workspace / key[:16] if key else self.staging
         self.workspace.mkdir(parents=True, exist_ok=True)
         try:
             with exclusive(self.workspace / "lock", self.path):
@@ -123,7 +114,7 @@ class Output:
                 finally:
                     shutil.rmtree(self.staging / SCRATCH, ignore_errors=True)
                     if self._committed or key is None or not any(self.staging.rglob("*.safetensors")):
-                        self._clear()
+                        remove_folder(self.staging)
         except OSError as error:
             raise QuantkitError(
                 f"Cannot write {self.path}: {error.strerror or error}. Put that right and run the same command again: "
@@ -134,14 +125,17 @@ class Output:
                 with suppress(OSError):
                     folder.rmdir()  # only if it is empty
 
-    def _clear(self) -> None:
-        (self.staging / KEY).unlink(missing_ok=True)  # first, so that a kill leaves nothing that looks usable
-        shutil.rmtree(self.staging, ignore_errors=True)
+    def _other_runs(self) -> list[Path]:
+        return [path for path in self.workspace.glob("[!.]*") if path.is_dir() and path != self.staging]
 
     def _prepare(self, key: str | None, size: int) -> None:
-        stamp = self.staging / KEY
-        if not (key and stamp.exists() and stamp.read_text(encoding="ascii") == key):
-            self._clear()
+        if key is None:
+            remove_folder(self.staging)
+        if self._other_runs():
+            log.warning(
+                f"{self.workspace} holds an unfinished run with other weights, data or settings. Until this one "
+                "ends, that run's own command still resumes it."
+            )
         self.staging.mkdir(exist_ok=True)
         # A run that was killed as it moved its files into place gets them back.
         for name in reversed(Files(self.staging).json(MOVING).get("names", [])):
@@ -154,13 +148,13 @@ class Output:
                 f"{self.path} needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. Free some "
                 "space, or choose another -o."
             )
-        if not stamp.exists():
-            stamp.write_text(key or "", encoding="ascii")
 
     def commit(self, names: list[str], manifest: Mapping[str, Any]) -> int:
         """Move the staged files into place, and return their size. Loaders need the last of them."""
         for name in names:
             flush(self.staging / name)
+        for other in self._other_runs():
+            remove_folder(other)
         if self.is_file:
             (self.staging / names[-1]).replace(self.path)
             self._committed = True

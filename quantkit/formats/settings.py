@@ -24,7 +24,7 @@ UNIMPLEMENTED_KEYS = ("transform_config", "spinquant_config", "rotation_config",
 class Quantization:
     format: str  # gptq, awq, compressed-tensors, auto-round or fp8
     layout: Layout
-    settings: Settings
+    settings: dict[str, Any]
     place: str  # the file that the config was found in
 
 
@@ -35,7 +35,7 @@ def find_quantization(files: Files, config: Mapping[str, Any]) -> Quantization |
         for key in CONFIG_KEYS
         if section.get(key)
     ]
-    found += [(path.name, files.json(path.name)) for path in files.find_all(SIDECARS)]
+    found += [(name, files.json(name)) for name in files.find_all(SIDECARS)]
     if not found:
         return None
     settings: dict[str, Any] = {}

@@ -6,6 +6,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -110,13 +111,20 @@ def _described(path: Path, header: dict[str, Any], start: int) -> dict[str, Stor
     }
 
 
+@contextmanager
+def write_errors() -> Iterator[None]:
+    """safetensors reports a full disk as an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
 def write_shard(path: Path, tensors: dict[str, np.ndarray]) -> None:
     """A shard that exists is whole."""
     partial = path.with_suffix(".partial")
-    try:
+    with write_errors():
         save_file({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}, partial, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
     flush(partial)
     partial.replace(path)
 
@@ -156,7 +164,7 @@ def read_tensors(files: Files, download: bool = True) -> dict[str, StoredTensor]
 
 def _lone_shard(files: Files) -> str:
     """Early GPTQ uploads name their one file freely."""
-    found = [name for name in files.names() if name.endswith(".safetensors")]
+    found = [name for name in files.names() if name.endswith(".safetensors") and "/" not in name]
     if len(found) > 1:
         raise QuantkitError(f"{files} has several .safetensors files and no {INDEX}. Restore the index, or keep one.")
     if not found:

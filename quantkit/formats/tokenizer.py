@@ -1,16 +1,14 @@
 """A model's tokenizer and chat template, without the seconds that importing transformers takes."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import tokenizers
-from jinja2 import Template, TemplateError, ext, nodes, parser, sandbox
 
 from quantkit.errors import QuantkitError
+from quantkit.formats import templates
 from quantkit.formats.files import Files
 from quantkit.formats.messages import Messages, checked
 from quantkit.formats.tool_calls import as_text
@@ -25,6 +23,7 @@ TOKENIZER_FILES = (
     "tekken.json",
     "chat_template.jinja",
     "chat_template.json",
+    templates.FOR_TOOLS,
 )
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -68,21 +67,22 @@ class Tokenizer:
         """Tokenize a conversation. The template writes its own BOS. With `reply`, it opens the assistant's turn."""
         if self.chat_template is None:
             raise QuantkitError(f"{self.files} has no chat template, so it takes plain text, not messages.")
-        turns = checked(messages, self.chat_template)
+        template = (self._tool_template if tools else None) or self.chat_template
+        turns = checked(messages, template)
         if not isinstance(tools, list | None):
             raise QuantkitError("`tools` must be a list.")
         if system is not None and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": system})
-        if not re.search(r"\{[%{][^}]*\b(tools|tool_calls)\b", self.chat_template):  # it would drop them silently
+        if not re.search(r"\{[%{][^}]*\b(tools|tool_calls)\b", template):  # it would drop them silently
             turns = as_text(turns, tools or ())
         try:
-            text = self._template.render(
+            text = templates.compiled(template).render(
                 {"documents": None, **(variables or {}), **self.special},
                 messages=turns,
                 tools=tools,
                 add_generation_prompt=reply,
             )
-        except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
+        except templates.FAILURES as error:
             raise QuantkitError(f"The chat template of {self.files} rejects these messages: {error}") from error
         return self.encode_piece(text)
 
@@ -104,34 +104,11 @@ class Tokenizer:
 
     @cached_property
     def chat_template(self) -> str | None:
-        template = self.files.text("chat_template.jinja") or self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template
+        return templates.find_template(self.files)
 
     @cached_property
-    def _template(self) -> Template:
-        """Templates are written for the environment that transformers gives them, and are untrusted."""
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
-        return environment.from_string(self.chat_template or "")
-
-
-class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's text for trainers. It renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _reject(message: str) -> NoReturn:
-    raise TemplateError(message)
+    def _tool_template(self) -> str | None:
+        return templates.find_template(self.files, "tool_use")
 
 
 def _is_whole(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> bool:
@@ -153,8 +130,8 @@ def _backend(files: Files, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
         raise QuantkitError(f"{files} has no tokenizer. Copy tokenizer.json there from the model's source.")
     from transformers import AutoTokenizer
 
-    folder = files.find_all(TOKENIZER_FILES)[0].parent
+    folder = next(iter(files.find_all(TOKENIZER_FILES).values())).parent
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    except (ImportError, ValueError) as error:
+    except Exception as error:  # as above
         raise QuantkitError(f"transformers cannot build the tokenizer of {files}: {error}") from error

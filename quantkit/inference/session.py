@@ -5,6 +5,7 @@ import hashlib
 import operator
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -180,20 +181,23 @@ class Session:
             list(self._reply)
             self._reply = None
 
-    def save(self, path: Location) -> None:
+    def save(self, path: Location, cache: bool = True) -> None:
+        """Without its `cache` the file is small and quick to write, and `load` reads the text again."""
         self._end_reply()
         # A page that is not full may still hold part of some other text.
-        length = common_length(self._cached[: self._context.length], self._history.seen) * self._runner.backend.rewinds
+        length = common_length(self._cached[: self._context.length], self._history.seen)
+        count = length // PAGE_TOKENS if cache and self._runner.backend.rewinds else 0
         with self._model.turn:
-            pages = list(map(self._runner.backend.read_page, self._context.pages[: length // PAGE_TOKENS]))
-            session_file.write(Path(path).expanduser(), self._history, self._vocabulary(), self._cache_kind(), pages)
+            pages = list(map(self._runner.backend.read_page, self._context.pages[:count]))
+            kind = self._cache_kind() if pages else ""
+            session_file.write(Path(path).expanduser(), self._history, self._vocabulary, kind, pages)
 
     def load(self, path: Location) -> Self:
         """Take up a saved session. If other weights or another backend saved it, its text is read again."""
         self._end_reply()
         with self._model.turn:
             history, pages = session_file.read(
-                Path(path).expanduser(), self._vocabulary(), self._cache_kind(), self._runner.backend.page_bytes
+                Path(path).expanduser(), self._vocabulary, self._cache_kind(), self._runner.backend.page_bytes
             )
             if history.tokens:
                 self._model.checkpoint.require_known_tokens(history.tokens, str(path))
@@ -206,6 +210,7 @@ class Session:
         history.fit(self.capacity, 0)
         return self
 
+    @cached_property
     def _vocabulary(self) -> str:
         return hashlib.sha256(repr(sorted(self._model.tokenizer.backend.get_vocab().items())).encode()).hexdigest()
 

@@ -15,7 +15,7 @@ from quantkit.kernels.linear import LinearBuilder, Product, row_buffer
 from quantkit.kernels.program import Call, Op, Program, Workers, aligned_zeros
 from quantkit.kernels.strips import Encoding, to_strips
 from quantkit.kernels.tiles import HALVES, LINE, TOKENS, WIDTH
-from quantkit.machine import timings
+from quantkit.machine import timings, torch_threads
 from quantkit.weights import QuantizedWeight, Scheme
 
 LEAST_ROWS = 256
@@ -75,16 +75,12 @@ def _multiply(slots: np.ndarray, products: Sequence[Product], workers: Workers, 
         if product.bias is not None:
             out.add_(torch.from_numpy(product.bias[here].astype(np.float32)), alpha=product.factor)
 
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with torch_threads(1):
         tiles = torch.from_numpy(slots.view(np.float32)).view(-1, slots.shape[1], TOKENS, WIDTH).transpose(1, 2)
         x = tiles.to(torch.bfloat16, memory_format=torch.contiguous_format).view(len(slots), -1)
         x = x[:rows, : products[0].weights.columns]
         tasks = [(own, first) for own in products for first in range(0, len(own.weights.data), PANEL_STRIPS)]
         list(workers.pool.map(panel, *zip(*tasks, strict=True)))
-    finally:
-        torch.set_num_threads(before)
 
 
 @cache

@@ -42,11 +42,9 @@ def attention_metric(part: OpenPart) -> Tensor:
 
 def final_gradient(run: Run, chunk: Chunk) -> Tensor:
     """After the last block: the gradient, by the residual, of the loss on tokens drawn from the model itself."""
-    residual, noise, head = (
-        chunk["exact"].detach().requires_grad_(),
-        chunk.noise(),
-        run.network.model.get_submodule(run.network.anatomy.head),
-    )
+    residual = chunk["exact"].detach().requires_grad_()
+    noise = chunk.noise()
+    head = run.network.model.get_submodule(run.network.anatomy.head)
     assert isinstance(head, SlicedLinear)
     with torch.enable_grad():
         hidden = final_hidden(run.network, chunk, residual)

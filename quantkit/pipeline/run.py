@@ -52,10 +52,8 @@ class Run:
         self.builder = LinearBuilder(self.workers, CHUNK_TOKENS)
         self.tokens, self.has_streams = sum(map(len, rows)), bool(rows or held_out)
         self.metrics: set[str] = set()  # the linears whose output metric lies on the shelf
-        self.hidden, self.streams = (
-            network.linears[network.anatomy.head][1],
-            ("exact", "noisy")[: 1 + bool(plan.schemes)],
-        )
+        self.hidden = network.linears[network.anatomy.head][1]
+        self.streams = ("exact", "noisy")[: 1 + bool(plan.schemes)]
         network.fill([name for name in network.parameters if block_of(name) is None], self.linear)
         network.fill([network.anatomy.head], lambda name, weight, bias: SlicedLinear(weight, bias, self.dtype))
         teaching = batched(rows)

@@ -6,8 +6,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from quantkit.formats.tensors import write_errors
 from quantkit.kernels import gpu
 from quantkit.pipeline.budgets import GPU_WORKING_SHARE, SHELF_BYTES
+
+
+def store(path: Path, tensors: dict[str, Tensor]) -> None:
+    with write_errors():
+        save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, path)
 
 
 def restored(tensor: Tensor) -> Tensor:
@@ -29,7 +35,7 @@ class Shelf:
             self.room -= tensor.nbytes
         else:
             self.folder.mkdir(parents=True, exist_ok=True)
-            save_file({"": tensor.contiguous().cpu()}, self.folder / name)
+            store(self.folder / name, {"": tensor})
 
     def _has_room(self, tensor: Tensor) -> bool:
         if not tensor.is_cuda:

@@ -1,15 +1,15 @@
 """Both streams as they stood after some block, so that a resumed run need not replay the blocks before it."""
 
-import shutil
 import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
+from quantkit.formats.output import remove_folder
 from quantkit.formats.tensors import flush
 from quantkit.pipeline.run import Run
-from quantkit.pipeline.shelf import restored
+from quantkit.pipeline.shelf import restored, store
 
 LEAST_SECONDS = 60.0  # between two
 MOST_SHARE = 0.02  # of the run's time
@@ -36,21 +36,13 @@ class Snapshots:
             return
         (partial := self.folder / "partial").mkdir(parents=True, exist_ok=True)
         for chunk in self.run.chunks:
-            errors = {"errors": torch.tensor(chunk.errors, device="cpu")}
-            save_file(
-                {stream: chunk[stream].cpu() for stream in self.run.streams} | errors, partial / str(chunk.number)
-            )
+            streams = {stream: chunk[stream] for stream in self.run.streams}
+            store(partial / str(chunk.number), streams | {"errors": torch.tensor(chunk.errors)})
             flush(partial / str(chunk.number))
-        self._remove(self.folder / str(blocks))
+        remove_folder(self.folder / str(blocks))
         partial.rename(self.folder / str(blocks))
         self.run.team.gather(None)  # everyone has the new one before anyone drops an old one
         for path in list(self.folder.glob("*")):
             if path.name.isdigit() and int(path.name) != blocks:
-                self._remove(path)
+                remove_folder(path)
         self.due = time.monotonic() + max(LEAST_SECONDS, (time.monotonic() - start) / MOST_SHARE)
-
-    def _remove(self, path: Path) -> None:
-        """Renamed first, so that a kill leaves no half of one."""
-        shutil.rmtree(old := self.folder / "old", ignore_errors=True)
-        if path.exists():
-            shutil.rmtree(path.rename(old))

@@ -16,7 +16,7 @@ import yaml
 from quantkit import bundle
 from quantkit.errors import QuantkitError, require_at_least
 from quantkit.formats.files import Location
-from quantkit.formats.output import appending, earlier_lines
+from quantkit.formats.lines import appending, earlier_lines
 from quantkit.formats.tool_calls import calls_in
 from quantkit.inference.job import Job
 from quantkit.inference.loading import load
@@ -100,9 +100,13 @@ def calibrate(
         require_at_least(flag, value, least)
     start, path, wanted = time.perf_counter(), Path(output).expanduser(), samples * seq_len
     writer = load(model, backend, **loading)
-    run = hashlib.sha256(repr([writer.checkpoint.config, seq_len, seed, held_out]).encode()).hexdigest()[:8]
+    run = hashlib.sha256(repr([writer.checkpoint.stamp, seq_len, seed, held_out]).encode()).hexdigest()[:8]
     with appending(path) as file:
-        earlier = earlier_lines(file, repeat(json.dumps({MARK: [run]}).encode()[:-2]), "is not a row of this run")
+        earlier = earlier_lines(
+            file,
+            repeat(json.dumps({MARK: [run]}).encode()[:-2]),
+            "is not a row that this model wrote with these options",
+        )
         sizes = {number: tokens for _, number, tokens in (own[MARK] for own in earlier)}
         resumed, asked, wasted = len(sizes), dict[Job, tuple[int, Request]](), set[int]()
 

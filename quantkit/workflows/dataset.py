@@ -8,7 +8,7 @@ from quantkit.calibration.rows import SPARE_ROW, Drawn, Row, RowReader
 from quantkit.calibration.sources import Source, sources_of
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.tokenizer import Tokenizer, has_tokenizer
+from quantkit.formats.tokenizer import Tokenizer
 from quantkit.workflows.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ SPREAD_ROW = 512
 
 @dataclass(frozen=True)
 class Calibration:
-    digests: list[str]  # of the files
+    sources: list[Source]
     rows: list[Row]
     spare: list[Row]  # the bundled corpus, where a second pass can add it to the user's rows
     held_out: list[Row]
@@ -36,16 +36,15 @@ def gather(source: Checkpoint, recipe: Recipe) -> Calibration:
         sources = []
     reader = RowReader(source, recipe.seq_len, recipe.pack)
     drawn = reader.draw(sources, recipe.samples * recipe.seq_len, wanted * bool(recipe.calibration))
-    reads_text = has_tokenizer(source.files) and reader.tokenizer.backend.get_vocab_size() <= source.vocabulary
-    if recipe.extra_samples and not (wanted and reads_text):
+    if recipe.extra_samples and not (wanted and reader.reads_text):
         raise QuantkitError("extra_samples needs held_out_tokens and the model's tokenizer, to compare its passes.")
     extra = recipe.extra_samples * recipe.seq_len if recipe.calibration else 0
     spare = reader.read([bundle.CORPUS], extra) if extra else []
     held_out, own = drawn.spare, sum(map(len, drawn.spare)) == wanted > 0
     if not own:
-        held_out = RowReader(source, SPARE_ROW).read([bundle.HELD_OUT], wanted) if wanted and reads_text else []
-    description = _described(sources, drawn, reader.tokenizer if reads_text else None) if sources else ""
-    return Calibration([each.digest for each in sources], drawn.rows, spare, held_out, own, description)
+        held_out = RowReader(source, SPARE_ROW).read([bundle.HELD_OUT], wanted) if wanted and reader.reads_text else []
+    description = _described(sources, drawn, reader.tokenizer if reader.reads_text else None) if sources else ""
+    return Calibration(sources, drawn.rows, spare, held_out, own, description)
 
 
 def _described(sources: list[Source], drawn: Drawn, tokenizer: Tokenizer | None) -> str:

@@ -52,7 +52,7 @@ def outline(model: Location, revision: str | None = None, presets: bool = True) 
         return Outline(NoFiles(preset.hub_id), preset.config, implied_tensors(preset.config))
     files = locate(model, revision)
     config = files.json("config.json")
-    if files.hub_id or any(name.endswith((".safetensors", ".bin")) for name in files.names()):
+    if files.hub_id or any(path.suffix in (".safetensors", ".bin") for path in files.folder.iterdir()):
         return Outline(files, config, read_tensors(files, download=False))
     if any(config.get(key) for key in CONFIG_KEYS):
         raise QuantkitError(f"{files} has no weights, and a quantized model's config does not give its size.")

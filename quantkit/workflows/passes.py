@@ -78,10 +78,8 @@ class Passes:
         if tokens > 0 and not (draft / ROWS).exists():
             self.writer.finish(draft)
             on_gpu = torch.get_default_device().type == "cuda"
-            runner, length = (
-                Runner(open_backend(Checkpoint(draft), "auto" if on_gpu else "cpu")),
-                min(recipe.seq_len, self.writer.source.context),
-            )
+            runner = Runner(open_backend(Checkpoint(draft), "auto" if on_gpu else "cpu"))
+            length = min(recipe.seq_len, self.writer.source.context)
             rows = continue_rows(runner, self.data.rows + self.data.spare, tokens, length, self.progress)
             write_json(draft / ROWS, {"rows": rows})
         return Files(draft).json(ROWS).get("rows", [])
@@ -112,11 +110,9 @@ class Passes:
 
     def _through_blocks(self, driver: Driver, results: Results) -> Outcome:
         """Blocks that an earlier run finished after its last snapshot are replayed, to rebuild the streams."""
-        blocks, finished, snapshots = (
-            self.writer.source.blocks,
-            results.finished_blocks,
-            Snapshots(driver.run, results.folder),
-        )
+        blocks = self.writer.source.blocks
+        finished = results.finished_blocks
+        snapshots = Snapshots(driver.run, results.folder)
         for block in range(snapshots.restore(finished), blocks):
             self.progress("Quantizing", block, blocks)
             driver.quantize_block(block, results)

@@ -1,25 +1,20 @@
 """Before any download: what a model takes to quantize, to run here and to serve on GPUs."""
 
-import shutil
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from quantkit.architectures.anatomy import Anatomy
 from quantkit.architectures.attention import AttentionShape
 from quantkit.architectures.families import anatomy_of
 from quantkit.backends.footprint import RUNNING_BYTES, Footprint
-from quantkit.errors import QuantkitError, gigabytes, require_at_least, require_choice
-from quantkit.formats.checkpoint import Checkpoint
+from quantkit.errors import gigabytes, require_at_least, require_choice
 from quantkit.formats.files import Location
-from quantkit.formats.writer import Writer
 from quantkit.machine import available_memory, physical_cores
 from quantkit.pipeline.budgets import GPU_WORKING_SHARE
-from quantkit.workflows.dataset import gather
 from quantkit.workflows.forecast import Forecast
 from quantkit.workflows.outline import Outline, outline
-from quantkit.workflows.recipe import DEFAULT, Recipe, chosen_recipe, load_recipe
-from quantkit.workflows.selection import select
+from quantkit.workflows.recipe import DEFAULT, chosen_recipe, load_recipe
+from quantkit.workflows.room import forecast_of, shortfalls
 
 # GiB that each offers to a program.
 GPUS = {
@@ -78,11 +73,9 @@ def plan(
     chosen, found = chosen_recipe(recipe, overrides), outline(model, revision)
     anatomy = anatomy_of(found.config)
     attention, source = AttentionShape.read(anatomy), found.as_source()
-    forecast = _forecast(source, chosen, tp) if source else None
-    size, context = (
-        forecast.checkpoint_bytes if forecast else found.size,
-        context or min(USUAL_CONTEXT, anatomy.context),
-    )
+    forecast = forecast_of(source, chosen, tp) if source else None
+    size = forecast.checkpoint_bytes if forecast else found.size
+    context = context or min(USUAL_CONTEXT, anatomy.context)
     kv = batch_size * attention.cache_bytes(context, kv_bits)
     footprint = forecast.footprint if forecast else _stored_footprint(anatomy, found)
 
@@ -114,7 +107,7 @@ def _stored_footprint(anatomy: Anatomy, found: Outline) -> Footprint:
     settings = found.config.get("quantization_config") or {}
     groups = [own.get("weights") or {} for own in (settings.get("config_groups") or {}).values()]
     narrow = min((own.get("num_bits", 8) for own in groups), default=settings.get("bits", 4)) <= 4
-    return Footprint.of(anatomy, {name: own.nbytes for name, own in tensors.items()}, tensors, narrow)
+    return Footprint.stored(anatomy, tensors, narrow)
 
 
 def _gpu_name(given: str) -> str:
@@ -122,15 +115,6 @@ def _gpu_name(given: str) -> str:
     name = next((name for name in GPUS if spelt in (name, name.removeprefix("RTX-"), name.replace("-", ""))), spelt)
     require_choice("GPU", name, GPUS)
     return name
-
-
-def _forecast(source: Checkpoint, recipe: Recipe, tp: int) -> Forecast:
-    kind, contents = select(source, recipe, tp)
-    tokens, length = recipe.samples * recipe.seq_len * (recipe.method != "rtn"), recipe.seq_len
-    if tokens and recipe.calibration:
-        lengths = list(map(len, gather(source, replace(recipe, held_out_tokens=0, extra_samples=0)).rows))
-        tokens, length = sum(lengths), max(lengths)
-    return Forecast(Writer(source, contents, kind), recipe, tokens, length)
 
 
 def _with_quantizing(result: Planned, forecast: Forecast, tp: int) -> Planned:
@@ -141,7 +125,7 @@ def _with_quantizing(result: Planned, forecast: Forecast, tp: int) -> Planned:
     if seconds > LONG_SECONDS:
         quick = replace(forecast.recipe, method="gptq", extra_samples=0, fisher=False, calibration=[])
         quick = replace(quick, samples=load_recipe(QUICKER).samples, seq_len=load_recipe(QUICKER).seq_len)
-        if (sooner := _forecast(forecast.source, quick, tp).seconds(rates)) < seconds / 1.5:
+        if (sooner := forecast_of(forecast.source, quick, tp).seconds(rates)) < seconds / 1.5:
             remarks.append(f"That is long. --recipe {QUICKER} takes about {sooner / 3600:.0f} hours here.")
     return replace(
         result,
@@ -161,34 +145,3 @@ def _gpu_count(gibibytes: float, weights: int, kv: int, attention: AttentionShap
         if attention.splits_over(count) and each <= USABLE * gibibytes * 2**30:
             return count
     return None
-
-
-def memory_shortfall(forecast: Forecast, neighbours: int = 1) -> list[str]:
-    if (needed := forecast.needed_ram_bytes * neighbours) <= (free := available_memory()):
-        return []
-    lighter = "" if forecast.recipe.method == "rtn" else ", or choose a lighter recipe: `quantkit plan` compares them"
-    return [f"Quantizing needs {gigabytes(needed)} of memory, and {gigabytes(free)} are free. Free some{lighter}."]
-
-
-def shortfalls(found: Outline, forecast: Forecast | None) -> list[str]:
-    problems = memory_shortfall(forecast) if forecast else []
-    if found.download:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        folder = next(own for own in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).absolute().parents) if own.exists())
-        if found.download > (free := shutil.disk_usage(folder).free):
-            problems.append(
-                f"The download takes {gigabytes(found.download)}, and the Hub's cache has {gigabytes(free)} free. "
-                "Set HF_HOME to a folder on a larger disk."
-            )
-    return problems
-
-
-def require_room_before_download(model: Location, revision: str | None, recipe: Recipe, tp: int) -> None:
-    if Path(model).expanduser().exists():
-        return
-    found = outline(model, revision, presets=False)
-    if found.download:
-        source = found.as_source()
-        if problems := shortfalls(found, _forecast(source, replace(recipe, calibration=[]), tp) if source else None):
-            raise QuantkitError(problems[0])

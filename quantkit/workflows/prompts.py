@@ -10,7 +10,7 @@ from typing import Any
 
 from quantkit.calibration.records import numbered_lines, parse_json
 from quantkit.errors import QuantkitError
-from quantkit.formats.output import appending, earlier_lines
+from quantkit.formats.lines import appending, earlier_lines
 from quantkit.inference.job import Job
 from quantkit.inference.model import Model
 from quantkit.inference.options import Options
@@ -35,8 +35,7 @@ def answer_file(model: Model, source: Path, output: Path, options: Options, prog
     if not lines:
         raise QuantkitError(f"{source} holds no prompts.")
     # Each answer begins by naming its request, so a rerun keeps only answers to the same line, options and weights.
-    shards = {tensor.path for tensor in model.checkpoint.tensors.values()}
-    run = repr([sorted(path.stat().st_mtime_ns for path in shards), sorted({**options, "speculation": 0}.items())])
+    run = repr([model.checkpoint.stamp, sorted({**options, "speculation": 0}.items())])
     marks = [hashlib.sha256(f"{run}{line.strip()}".encode()).hexdigest()[:16] for _, line in lines]
     with appending(output) as file:
         openings = (json.dumps({MARK: mark}).encode()[:-1] for mark in [*marks, None])

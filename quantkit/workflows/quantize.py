@@ -26,8 +26,8 @@ from quantkit.workflows.dataset import gather
 from quantkit.workflows.device import chosen_device, require_device
 from quantkit.workflows.export import Exported, deliver, require_gguf_name
 from quantkit.workflows.forecast import Forecast
-from quantkit.workflows.plan import memory_shortfall, require_room_before_download
 from quantkit.workflows.recipe import DEFAULT, chosen_recipe
+from quantkit.workflows.room import memory_shortfall, require_room_before_download
 from quantkit.workflows.selection import select
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,9 @@ def quantize(
     data = gather(source, chosen)
     if data.description:
         log.info(data.description)
-    companion_files(source.files)  # downloads them now, not after hours of work
+    # Now, and not after hours in which a file may have changed or the network gone.
+    digests = [own.digest for own in data.sources]
+    companion_files(source.files)
     settings = replace(chosen, group_size=contents.schemes[0].group_size, format=kind, calibration=[], description="")
     writer, lengths = Writer(source, contents, kind), list(map(len, data.rows))
     forecast = Forecast(writer, settings, sum(lengths), max(lengths, default=1), team.size)
@@ -107,7 +109,7 @@ def quantize(
                 base_on_hub=source.files.public_id is not None and not tuned,
                 recipe={key: own for key, own in asdict(settings).items() if key not in ("calibration", "description")},
                 calibration_tokens=outcome.tokens,
-                calibration_digests=data.digests,
+                calibration_digests=digests,
                 quality=outcome.quality,
             )
             names = writer.finish(folder)

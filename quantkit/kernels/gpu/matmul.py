@@ -193,11 +193,9 @@ def _expand(
     SPAN: tl.constexpr = 32 // BITS * WORDS
     output = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    row, span, within = (
-        tl.minimum(output, OUTPUTS - 1).to(tl.int64),
-        tl.minimum(column // SPAN, SPANS - 1),
-        column % SPAN,
-    )
+    row = tl.minimum(output, OUTPUTS - 1).to(tl.int64)
+    span = tl.minimum(column // SPAN, SPANS - 1)
+    within = column % SPAN
     if TORCH_TILES:  # a span of eight rows at a time, in the order in which tensor cores take them
         place = ((row // 8 * SPANS + span) * 8 + row % 8) * WORDS + within % 8 // 2 * 4 + within // 32
         field = within % 32 // 8 + within % 2 * 4
