@@ -25,7 +25,7 @@ def served(checkpoint, *flags):
                 with httpx.Client(base_url=found[1], timeout=120, trust_env=False) as http:
                     yield SimpleNamespace(url=found[1], http=http, log=log, pid=process.pid)
             finally:
-                process.send_signal(signal.SIGINT)
+                process.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGINT)
                 process.wait(30)
 
 

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 import quantkit
 from quantkit import QuantkitError
@@ -194,6 +195,16 @@ def test_an_older_reader_gets_the_same_rope(tiny, copy_of, tmp_path):
     quantkit.quantize(model, tmp_path / "out", method="rtn")
     config = read_json(tmp_path / "out" / "config.json")
     assert (config["rope_theta"], config["rope_scaling"]["factor"], config["torch_dtype"]) == (5e5, 2.0, "bfloat16")
+
+
+def test_gemma_3s_two_ropes_reach_an_older_reader_and_a_newer_one(tmp_path):
+    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e6}
+    ropes = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 3e4}}
+    model = make_model(tmp_path / "model", "gemma3_text", head_dim=32, rope_parameters=ropes)
+    quantkit.quantize(model, tmp_path / "out", method="rtn")
+    config = read_json(tmp_path / "out" / "config.json")
+    assert (config["rope_theta"], config["rope_scaling"], config["rope_local_base_freq"]) == (2e6, full, 3e4)
+    assert AutoConfig.from_pretrained(tmp_path / "out").rope_parameters == ropes
 
 
 def test_peak_memory_does_not_grow_with_depth(tmp_path):

@@ -14,7 +14,6 @@ Config = Mapping[str, Any]
 MOST_PARTS = 2**17  # blocks times experts
 SKETCH = {
     "rope_scaling": dict,
-    "rope_parameters": dict.fromkeys(("sliding_attention", "full_attention"), dict),
     "mlp_only_layers": [int],
     "moe_layers": [int],
 }

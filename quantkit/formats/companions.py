@@ -61,6 +61,16 @@ def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     return public
 
 
+def _old_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without these, transformers 4 would silently use the default RoPE. Gemma 3 has one for each kind of layer."""
+    both = config.get("rope_parameters") or {}
+    rope, local = both.get("full_attention") or both, both.get("sliding_attention") or {}
+    keys = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    keys["rope_scaling"] = rope if rope.get("rope_type", "default") != "default" else None
+    keys["rope_local_base_freq"] = local.get("rope_theta")
+    return {key: own for key, own in keys.items() if own is not None}
+
+
 def output_config(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Every key of the source's config, the new quantization config, and the keys that older readers look for."""
     result = _without_paths(config)
@@ -69,10 +79,5 @@ def output_config(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dic
             section.pop(key, None)
         if "dtype" in section:
             section.setdefault("torch_dtype", section["dtype"])
-        # Without these, transformers 4 would silently use the default RoPE.
-        rope = dict(section.get("rope_parameters") or {})
-        if "rope_theta" in rope:
-            section.setdefault("rope_theta", rope["rope_theta"])
-            if rope.get("rope_type", "default") != "default" and not section.get("rope_scaling"):
-                section["rope_scaling"] = rope
+        section |= {key: own for key, own in _old_rope_keys(section).items() if section.get(key) is None}
     return result | {"quantization_config": dict(settings)}

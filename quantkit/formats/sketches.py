@@ -19,7 +19,7 @@ _QUANTIZATION = _SECTION | {"quantization_config": _SECTION}
 _CONFIG: dict[str, Any] = {
     "quantization_config": _QUANTIZATION,
     "compression_config": _QUANTIZATION,
-    "rope_parameters": dict,
+    "rope_parameters": dict.fromkeys(("sliding_attention", "full_attention"), dict),
 }
 _CONFIG |= dict.fromkeys(("num_attention_heads", "n_head"), int)
 _TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"), (str, {"content!": str}))
