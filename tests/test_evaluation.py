@@ -1,4 +1,5 @@
 import json
+import sys
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -33,7 +34,10 @@ def test_the_interval_holds_the_true_mean_though_a_rows_tokens_go_together():
 def test_sources_worst_examples_and_a_report_in_which_text_stays_text(int4, tiny, tmp_path, cli):
     hostile = "<script>x</script><img src=x>"
     chats = [{"prompt": f"{hostile} {number}", "completion": hostile} for number in range(6)]
-    files = write_lines(tmp_path / "<b>.jsonl", chats), write_lines(tmp_path / "b.jsonl", [{"text": TEXT}])
+    files = (
+        write_lines(tmp_path / ("c.jsonl" if sys.platform == "win32" else "<b>.jsonl"), chats),
+        write_lines(tmp_path / "b.jsonl", [{"text": TEXT}]),
+    )
     arguments = "eval", int4, "--against", tiny, "--text", files[0], "--text", files[1], "--replies", 3
     result = json.loads(cli(*arguments, "--report", (page := tmp_path / "r.html"), "--json").out)
     alone = [quantkit.evaluate(int4, tiny, text=own, replies=0) for own in files]

@@ -6,7 +6,7 @@ import pytest
 import quantkit
 from quantkit import QuantkitError, machine
 from quantkit.backends import cpu
-from quantkit.workflows import plan
+from quantkit.workflows import plan, room
 from tests.tiny import make_model, tensors_of
 
 
@@ -60,7 +60,7 @@ def test_a_quicker_recipe_is_offered_for_a_long_run(cli, monkeypatch, tmp_path):
 
 
 def test_what_does_not_fit_in_memory_is_refused_before_it_starts(tiny, int4, tmp_path, monkeypatch):
-    for module in (plan, cpu):
+    for module in (room, cpu):
         monkeypatch.setattr(module, "available_memory", lambda: 1000)
     with pytest.raises(QuantkitError, match=r"Quantizing needs .* are free"):
         quantkit.quantize(tiny, tmp_path / "out")

@@ -1,5 +1,6 @@
 """Take a model through the driver into shards: once, or a second time on more tokens."""
 
+import gc
 import logging
 import math
 import shutil
@@ -82,6 +83,8 @@ class Passes:
             length = min(recipe.seq_len, self.writer.source.context)
             rows = continue_rows(runner, self.data.rows + self.data.spare, tokens, length, self.progress)
             write_json(draft / ROWS, {"rows": rows})
+            del runner
+            gc.collect()  # or its weights stay through the second pass, and Windows cannot remove their files
         return Files(draft).json(ROWS).get("rows", [])
 
     def _one(self, folder: Path, recipe: Recipe, rows: list[Row]) -> Outcome:
