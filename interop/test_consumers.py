@@ -13,6 +13,7 @@ from tests.test_families import LLAMA3, MODELS
 from tests.tiny import make_model
 
 FP16 = 0.02  # how far 16-bit arithmetic moves a log-probability, on average
+BF16 = 0.08
 LLAMA_CPP = 0.08  # it rounds every activation to int8
 SKIP = ["layers.0.self_attn.q_proj", "layers.1.mlp.down_proj"]
 LOADERS = {
@@ -49,6 +50,13 @@ def assert_agrees(loader, checkpoint, reference, *options, tolerance=None):
 )
 def test_the_default_checkpoint(smol_int4, exported, loader, kind):
     assert_agrees(loader, exported(smol_int4, kind), smol_int4)
+
+
+@pytest.mark.parametrize("loader", ["gptqmodel", "vllm"])
+def test_a_real_granite(rounded, loader):
+    """Its activations overflow fp16."""
+    checkpoint = rounded("ibm-granite/granite-4.0-350m")
+    assert_agrees(loader, checkpoint, checkpoint, "--dtype", "bfloat16", tolerance=BF16)
 
 
 def test_auto_gptq(shortened, rounded):

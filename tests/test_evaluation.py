@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -84,7 +85,7 @@ def test_a_document_holds_each_answer_at_its_depth(length):
 def test_a_real_model_finds_what_is_there_and_not_what_is_missing():
     model = quantkit.load(SMOL)
     ((length, document),) = recall.documents(model.tokenizer, 1024, 1)
-    other = type(document)(document.tokens, haystack(model.tokenizer, length, 1).questions)
+    other = replace(document, questions=haystack(model.tokenizer, length, 1).questions)
     found, missed = (
         recall.answers(model.runner, model.tokenizer, [(length, own)], "", silent) for own in (document, other)
     )
@@ -104,5 +105,19 @@ def test_long_context_reports_every_task_length_and_depth(int4, tiny, tmp_path, 
     assert all(own["log_probability"] == pytest.approx(own["original_log_probability"], rel=0.1) for own in cells)
     assert result["kl_by_position"][-1]["stop"] == 3000
     assert "Long context: multi-key" in (tmp_path / "r.html").read_text("utf-8")
-    with pytest.raises(QuantkitError, match="needs over"):
+    with pytest.raises(QuantkitError, match="--long-context needs"):
         quantkit.evaluate(int4, tiny, long_context=True, seq_len=200)
+
+
+def test_no_document_is_lost_to_a_tokenizer_that_spells_questions_briefly():
+    words = SimpleNamespace(encode=str.split, encode_piece=str.split)
+    lengths = [length for length, _ in recall.documents(words, 4096, 3)]
+    assert lengths == [1024] * 3 + [2048] * 3 + [4096] * 3
+    with pytest.raises(QuantkitError, match="--long-context needs"):
+        recall.documents(words, 200, 1)
+
+
+def test_one_question_that_is_too_long_leaves_the_other_replies(int4, tiny, tmp_path):
+    chats = [{"prompt": own, "completion": "No."} for own in ("Tide?", "é" * 5000, "Quay?")]
+    result = quantkit.evaluate(int4, tiny, text=write_lines(tmp_path / "chats.jsonl", chats))
+    assert result.replies.count == 2

@@ -32,7 +32,7 @@ def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, tea
     checkpoint.require_complete()
     gc.collect()  # a backend that was dropped may still hold its weights, and would count against this one
     builder, model = LinearBuilder(Workers(threads), STEP_ROWS), checkpoint.anatomy
-    reason = why_not_llama_shaped(model) if fuse and team.size == 1 else "as asked"
+    reason = why_not_llama_shaped(model) if fuse and team.size == 1 else "under torchrun" if fuse else "as asked"
     # An int8 head adds about 0.0004 to the KL: little beside int4 weights, but as much again beside int8 ones.
     narrow = any(scheme.bits <= 4 for scheme in checkpoint.contents.schemes)
     footprint = Footprint.stored(model, checkpoint.tensors, narrow)

@@ -103,7 +103,7 @@ def calibrate(
             threads=threads,
             revision=revision,
         )
-    following = shlex.join(["quantkit", "quantize", model, "-o", "OUT", "--calibration", done.output])
+    following = shlex.join(["quantkit", "quantize", "MODEL", "-o", "OUT", "--calibration", done.output])
     written = f"Wrote {done.output}: {done.tokens:,} tokens in {done.rows} rows, in {done.seconds:.0f} s."
     show(done, as_json, written, f"Next: {following}")
 

@@ -99,7 +99,7 @@ def evaluate(
     chats = reader.reads_text and reader.tokenizer.chat_template
     tasks = Tasks(
         tokenizer,
-        questions(drawn.conversations if sources else [], replies) if chats else [],
+        questions(drawn.conversations if sources else [], replies, reader) if chats else [],
         recall.documents(reader.tokenizer, reader.seq_len, documents) if long_context else [],
         progress,
     )

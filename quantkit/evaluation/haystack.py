@@ -42,6 +42,7 @@ class Question(NamedTuple):
 class Haystack:
     tokens: list[int]
     questions: list[Question]
+    least_length: int  # of the facts alone, with a question
 
 
 def haystack(tokenizer: Tokenizer, length: int, seed: int) -> Haystack:
@@ -68,7 +69,7 @@ def haystack(tokenizer: Tokenizer, length: int, seed: int) -> Haystack:
             tokens += line
             written += len(line)
         tokens += own
-    return Haystack(tokens, questions)
+    return Haystack(tokens, questions, length - filler)
 
 
 def _sentence(noise: random.Random) -> str:

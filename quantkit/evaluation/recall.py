@@ -34,8 +34,8 @@ def documents(tokenizer: Tokenizer, longest: int, count: int) -> list[tuple[int,
     """`count` of each length. Lengths double, up to `longest`."""
     lengths = [*(SHORTEST << power for power in range(32) if SHORTEST << power < longest), longest]
     made = [(length, haystack(tokenizer, length, seed)) for length in lengths for seed in range(count)]
-    if not (fitting := [(length, own) for length, own in made if len(own.tokens) < length - 16]):
-        raise QuantkitError(f"--long-context needs over {len(made[-1][1].tokens):,} tokens, and has {longest:,}.")
+    if not (fitting := [(length, own) for length, own in made if own.least_length <= length]):
+        raise QuantkitError(f"--long-context needs {made[-1][1].least_length:,} tokens, and has {longest:,}.")
     return fitting
 
 

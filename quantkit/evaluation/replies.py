@@ -1,16 +1,22 @@
 """Does the checkpoint still end its replies, and at about the original's length?"""
 
+import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from quantkit import bundle
+from quantkit.calibration.rows import RowReader
 from quantkit.errors import TooLongError
 from quantkit.inference.history import common_length
 from quantkit.inference.model import Model
+from quantkit.inference.options import Options
 from quantkit.inference.stream import Generation
 from quantkit.progress import Progress
+
+log = logging.getLogger(__name__)
 
 MOST_TOKENS, SHOWN = 256, 3
 Conversation = dict[str, Any]
@@ -50,25 +56,30 @@ class Replies:
         return cls(len(ours), *figures(ours), original_stops, original_tokens, pairs)
 
 
-def questions(conversations: Sequence[Conversation], count: int) -> list[Conversation]:
-    """The given ones up to their first reply, or else the bundled ones."""
+def questions(conversations: Sequence[Conversation], count: int, reader: RowReader) -> list[Conversation]:
+    """The given ones up to their first reply, or else the bundled ones. Those that fill the context are left out."""
     opened = []
     for own in conversations:
         roles = [message["role"] for message in own["messages"]]
         if "user" in roles:
             opened.append(own | {"messages": own["messages"][: roles.index("user") + 1]})
     lines = bundle.QUESTIONS.read_text(encoding="utf-8").splitlines()
-    return (opened or [{"messages": [{"role": "user", "content": line}]} for line in lines])[:count]
+    bundled = [{"messages": [{"role": "user", "content": line}], "tools": None} for line in lines]
+
+    def fits(chat: Conversation) -> bool:
+        tokens = reader.tokenizer.encode_chat(chat["messages"], reply=True, tools=chat["tools"])
+        return len(tokens) < reader.model.context
+
+    return list(islice(filter(fits, opened), count)) or list(islice(filter(fits, bundled), count))
 
 
 def answered(model: Model, asked: Sequence[Conversation], label: str, progress: Progress) -> list[Generation]:
-    """Greedily. There are none if a question is too long for the model."""
+    """Greedily. There are none if memory has no room for a question."""
+    options: Options = {"temperature": 0, "max_new_tokens": MOST_TOKENS}
     try:
-        jobs = [
-            model.job(own["messages"], {"tools": own.get("tools"), "temperature": 0, "max_new_tokens": MOST_TOKENS})
-            for own in asked
-        ]
-    except TooLongError:
+        jobs = [model.job(own["messages"], options | {"tools": own["tools"]}) for own in asked]
+    except TooLongError as error:
+        log.warning(f"{label} are left out. {error}")
         return []
     for done, _ in enumerate((job for job in model.run(jobs, len(jobs)) if job.finish_reason), 1):
         progress(label, done, len(jobs))
