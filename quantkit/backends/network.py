@@ -170,6 +170,7 @@ def _recur(mixer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
     def forward(x: Tensor, cache: Any = None, continues: bool = False) -> Tensor:
         # transformers' first Mamba takes up an earlier state only for one token at a time.
         steps = x.split(1, 1) if continues and hasattr(mixer, "dt_proj") else [x]
-        return torch.cat([type(mixer).forward(mixer, step.float(), cache=cache) for step in steps], 1)
+        # Not by name: transformers has renamed it, and ignores keywords that it does not know.
+        return torch.cat([type(mixer).forward(mixer, step.float(), cache) for step in steps], 1)
 
     return mixer.owner().sequences.recur(forward, hidden_states)
