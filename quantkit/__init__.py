@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from quantkit.workflows.plan import plan
     from quantkit.workflows.quantize import quantize
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 __all__ = ["QuantkitError", "bench", "calibrate", "check", "evaluate", "export", "load", "plan", "quantize", "serve"]
 
 # Imported on first use: torch alone takes longer to import than most commands take to start.
