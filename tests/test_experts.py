@@ -189,3 +189,11 @@ def test_plan_knows_llama_4(monkeypatch):
     assert fp8.checkpoint_bytes == pytest.approx(406e9, rel=0.01)
     assert (fp8.kv_bytes, fp8.gpus["H100"]) == (430_000 * 192 * 1024, 8)
     assert int4.checkpoint_bytes == pytest.approx(214e9, rel=0.01)
+
+
+def test_a_tokens_experts_give_the_same_bits_in_any_batch_on_any_number_of_threads(tmp_path):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    model = make_model(tmp_path / "model", "qwen3_moe", **sizes)
+    out = quantkit.quantize(model, tmp_path / "out", method="rtn", held_out_tokens=0).output
+    session, tokens = quantkit.load(out, "cpu", threads=5).session(), random_tokens(150)
+    assert np.array_equal([session.step(token) for token in tokens], our_logits(out, tokens, threads=1))

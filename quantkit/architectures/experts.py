@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantkit.architectures.blocks import Routed
-from quantkit.architectures.routing import assignments
+from quantkit.architectures.routing import route
 
 
 class Expert(nn.Module):
@@ -35,10 +35,12 @@ class RoutedExperts(nn.Module):
         self.set_submodule(routed.router, nn.Linear(hidden, routed.count, bias=False, device="meta"))
 
     def route(self, x: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-        """As `assignments`, for rows [tokens, hidden]."""
+        """For each expert that has some of these tokens: its index, their rows, and their two factors, [rows, 1]."""
         logits = self.get_submodule(self.routed.router)(x).detach().float().cpu().numpy()
-        for expert, rows, before, after in assignments(self.routed, logits):
-            yield expert, torch.as_tensor(rows), torch.as_tensor(before), torch.as_tensor(after)
+        routing = route(self.routed, logits)
+        rows, before, after = map(torch.as_tensor, routing[1:])
+        for expert, span in routing.spans():
+            yield expert, rows[span], before[span, None], after[span, None]
 
     def forward(self, hidden_states: Tensor) -> Any:
         x = hidden_states.flatten(0, -2)

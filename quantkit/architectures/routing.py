@@ -1,8 +1,8 @@
 """Which tokens go to which experts. Calibration and every backend route with this."""
 
-from collections.abc import Iterator
+from itertools import pairwise
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,22 @@ def factors_of(routed: Routed, logits: Any, best: Any, library: ModuleType) -> t
     return library.ones_like(best), library.exp(best - best[:, :1]) / library.exp(among - best[:, :1]).sum(1)[:, None]
 
 
-def assignments(routed: Routed, logits: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-    """For each expert that has tokens: its index, their rows, and factors [rows, 1] for its inputs and its outputs."""
-    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : routed.top_k]
-    before, after = factors_of(routed, logits, np.take_along_axis(logits, chosen, 1), np)
-    for expert in np.unique(chosen).tolist():
-        rows, places = np.nonzero(chosen == expert)
-        yield expert, rows, before[rows, places, None], after[rows, places, None]
+class Routing(NamedTuple):
+    """Each pair of a token and an expert that it chose, sorted by expert."""
+
+    starts: np.ndarray  # where each expert's pairs begin, and where the last one's end
+    rows: np.ndarray
+    before: np.ndarray  # factors of the inputs
+    after: np.ndarray  # and of the outputs
+
+    def spans(self) -> list[tuple[int, slice]]:
+        """The experts that have tokens."""
+        return [(index, slice(a, b)) for index, (a, b) in enumerate(pairwise(self.starts.tolist())) if a < b]
+
+
+def route(routed: Routed, logits: np.ndarray) -> Routing:
+    chosen = (-logits).argsort(1, kind="stable")[:, : routed.top_k]
+    before, after = factors_of(routed, logits, logits[np.arange(len(logits))[:, None], chosen], np)
+    order = (experts := chosen.ravel()).argsort(kind="stable")
+    starts = experts[order].searchsorted(np.arange(routed.count + 1))
+    return Routing(starts, order // routed.top_k, before.take(order), after.take(order))

@@ -1,20 +1,20 @@
 """The ops of a Llama-shaped model's branches, and the buffers that they share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from quantkit.architectures.blocks import Branch, Part
+from quantkit.architectures.blocks import Branch, Part, Routed
 from quantkit.backends.base import STEP_ROWS
-from quantkit.backends.experts import ExpertPool
+from quantkit.backends.experts import ExpertPool, Rows
 from quantkit.backends.rotations import Rotations
 from quantkit.backends.vectors import Vectors
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.kernels import activations, attention
 from quantkit.kernels.emitter import INT8, INT16
 from quantkit.kernels.linear import LinearBuilder, Product, padded_vector, row_buffer
-from quantkit.kernels.program import Arguments, Call, Op, Program
+from quantkit.kernels.program import Arguments, Call, Op
 from quantkit.kernels.strips import Strips
 from quantkit.kernels.tiles import TOKENS, WIDTH
 
@@ -43,14 +43,20 @@ class BlockOps:
         assert first is not None
         # Attention writes with the queries' stride, and those may share their rows with the keys and values.
         self.attended = self._buffer("attended", checkpoint.linear_shape(first.input_linears[0])[0])
-        inputs, outputs = (self._buffer(f"expert {name}", shape.hidden) for name in ("inputs", "outputs"))
+        self.normed = self._buffer("normed", shape.hidden)
+        routed = next((own.routed for own in checkpoint.anatomy.branches if own.routed), None)
+        self.experts = self._expert_pool(routed, builder, budget) if routed else None
 
-        def build(expert: Part) -> tuple[Program, int]:
+    def _expert_pool(self, routed: Routed, builder: LinearBuilder, budget: float) -> ExpertPool:
+        inputs, outputs = (self._buffer(f"expert {name}", self.shape.hidden) for name in ("inputs", "outputs"))
+
+        def build(expert: Part) -> tuple[list[Op], int]:
             products = self._inputs(expert), self._product(expert.output_linear, outputs)
             ops = [*builder.ops(inputs, products[0]), *self._narrowing(builder, *products)]
-            return Program(ops, builder.workers), sum(own.weights.data.nbytes for own in (*products[0], products[1]))
+            return cast(list[Op], ops), sum(own.weights.data.nbytes for own in (*products[0], products[1]))
 
-        self.experts = ExpertPool(build, inputs, outputs, budget)
+        rows = Rows(self.normed, inputs, outputs, self.residual, self.shape.hidden)
+        return ExpertPool(build, routed, rows, builder.workers, budget)
 
     def _buffer(self, name: str, columns: int) -> np.ndarray:
         if (name, columns) not in self._buffers:
@@ -133,16 +139,18 @@ class BlockOps:
         ops = [*builder.ops(self.attended, [product]), *after]
         inputs = self._inputs(branch.dense) if branch.dense else []
         if branch.routed:
-            normed = self._buffer("normed", self.shape.hidden)
             router = self._product(branch.routed.router_linear, "router")
-            ops += [self._apply_norm(branch.norm, self.residual, normed), *builder.ops(normed, [router, *inputs])]
+            ops += [
+                self._apply_norm(branch.norm, self.residual, self.normed),
+                *builder.ops(self.normed, [router, *inputs]),
+            ]
         else:
             ops += builder.ops(self.residual, inputs, **self._norm(branch.norm))
         if branch.dense:
             product, after = self._output(branch, branch.dense.output_linear)
             ops += [*self._narrowing(builder, inputs, product), *after]
-        if branch.routed:
-            ops.append(self.experts.call(branch.routed, normed, router.out, self.residual, self.shape.residual_scale))
+        if branch.routed and self.experts:
+            ops.append(self.experts.call(branch.routed, router.out, self.shape.residual_scale))
         return ops
 
     def head(self, builder: LinearBuilder) -> Ops:

@@ -26,8 +26,8 @@ from quantkit.kernels.lanes import INTEGER, integers
 TASKS_PER_THREAD = 4
 PATIENCE = 4000  # spins before a waiting thread offers its core to another
 HUGE_PAGE = 2**21
-# The columns of a program's table.
-KERNEL, ARGUMENTS, ITEMS, PER_ROW, GRAIN, WAITS, COLUMNS = range(7)
+# The columns of a program's table. ROWS is 0 for an op that takes all of a step's.
+KERNEL, ARGUMENTS, ITEMS, PER_ROW, GRAIN, WAITS, ROWS, COLUMNS = range(8)
 
 
 def record(*fields: str, **floats: type) -> np.dtype:
@@ -72,13 +72,16 @@ class Op:
     grain: int  # the most items in a task
     waits: bool = True  # False if it needs nothing from the op before
 
-    @property
-    def row(self) -> tuple[int, ...]:
-        return self.kernel.address, self.arguments.record.ctypes.data, self.items, self.per_row, self.grain, self.waits
+
+def table_of(ops: Sequence[Op]) -> np.ndarray:
+    rows = [
+        (op.kernel.address, op.arguments.record.ctypes.data, op.items, op.per_row, op.grain, op.waits, 0) for op in ops
+    ]
+    return np.array(rows, np.int64)
 
 
-Call = Callable[[int], None]
-"""Python between two ops. It is told the number of rows."""
+Call = Callable[[int], list[np.ndarray] | None]
+"""Python between two ops. It is told the number of rows, and may return tables to run next."""
 
 
 class Workers:
@@ -93,34 +96,41 @@ class Workers:
         if size > self.scratch.shape[1]:
             self.scratch = aligned_zeros((self.threads, -(-2 * size // 4096) * 4096), np.uint8)
 
-
-class Program:
-    def __init__(self, ops: Sequence[Op | Call], workers: Workers) -> None:
-        self.ops, self.workers, self._work = [op for op in ops if isinstance(op, Op)], workers, _work_kernel().ctypes
-        self._parts: list[np.ndarray | Call] = []
-        for compiled, group in groupby(ops, lambda op: isinstance(op, Op)):
-            own: list[Any] = list(group)
-            self._parts += [np.array([op.row for op in own], np.int64)] if compiled else own
-
-    def run(self, rows: int) -> None:
-        for part in self._parts:
-            if isinstance(part, np.ndarray):
-                self._run_table(part, rows)
-            else:
-                part(rows)
-
-    def _run_table(self, table: np.ndarray, rows: int) -> None:
+    def run(self, tables: Sequence[np.ndarray], rows: int) -> None:
+        if not tables:
+            return
         # New counters each time: a thread that wakes after the run has ended must find its tickets gone.
-        counters = np.zeros(32, np.int64)
-        scratch, threads = self.workers.scratch, self.workers.threads
+        table, counters = tables[0] if len(tables) == 1 else np.concatenate(tables), np.zeros(32, np.int64)
+        kernel, scratch = _work_kernel().ctypes, self.scratch
 
         def work(thread: int) -> None:
             own = scratch.ctypes.data + thread * scratch.shape[1]
-            self._work(table.ctypes.data, len(table), rows, thread, threads, counters.ctypes.data, own)
+            kernel(table.ctypes.data, len(table), rows, thread, self.threads, counters.ctypes.data, own)
 
-        for thread in range(1, threads):
-            self.workers.pool.submit(work, thread)
+        for thread in range(1, self.threads):
+            self.pool.submit(work, thread)
         work(0)
+
+
+class Program:
+    def __init__(self, ops: Sequence[Op | Call], workers: Workers) -> None:
+        self.ops, self.workers = [op for op in ops if isinstance(op, Op)], workers
+        self._parts: list[np.ndarray | Call] = []
+        for compiled, group in groupby(ops, lambda op: isinstance(op, Op)):
+            own: list[Any] = list(group)
+            self._parts += [table_of(own)] if compiled else own
+        _work_kernel()  # compiled now, not within the first step
+
+    def run(self, rows: int) -> None:
+        """Tables that follow each other run as one, since waking the threads takes as long as a small product."""
+        tables: list[np.ndarray] = []
+        for part in self._parts:
+            if isinstance(part, np.ndarray):
+                tables.append(part)
+            else:
+                self.workers.run(tables, rows)
+                tables = part(rows) or []
+        self.workers.run(tables, rows)
 
 
 @operation(INTEGER, INTEGER)
@@ -149,11 +159,12 @@ def call(e: Emitter, kernel: Value, arguments: Value, start: Value, stop: Value,
 
 @cache
 def _work_kernel() -> Any:
-    def work(table: int, ops: int, rows: int, thread: int, threads: int, counters: int, scratch: int) -> None:
+    def work(table: int, ops: int, all_rows: int, thread: int, threads: int, counters: int, scratch: int) -> None:
         tickets, done = counters, counters + 128  # on cache lines of their own
         ticket, first, needed = increment(tickets), 0, 0
         for index in range(ops):
             op = integers(table + 8 * COLUMNS * index)
+            rows = op[ROWS] or all_rows
             items = op[ITEMS] * rows if op[PER_ROW] else op[ITEMS]
             grain = max(1, min(op[GRAIN], items // (threads * TASKS_PER_THREAD)))
             needed = first if op[WAITS] else needed
