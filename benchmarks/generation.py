@@ -120,6 +120,7 @@ def main():
         other, both = cache(lambda name, _: peers.other(name)), cache(lambda _: bench(1, 512, 32))
         cases = {
             "llama.cpp: prefill, 512 tokens": lambda n: (both(n)[PREFILL], peers.llama_cpp(512, 0)),
+            "llama.cpp: prefill, 7,000 tokens": lambda _: (bench(1, 7000, 1)[PREFILL], peers.llama_cpp(7000, 0)),
             "llama.cpp: decode, one sequence": lambda _: (bench(1, 1, 64)[DECODE], peers.llama_cpp(0, 64)),
             "llama.cpp: decode, batch of 8": lambda _: (bench(8, 64, 64)[DECODE], peers.batched()),
             "llama.cpp: decode at 4,096 tokens": lambda _: (bench(1, 4096, 32)[DECODE], peers.llama_cpp(0, 32, 4096)),

@@ -12,6 +12,9 @@ from quantkit.architectures.attention import AttentionShape
 from quantkit.architectures.blocks import Branch, Part
 
 ROPE_TYPES = ("default", "linear", "llama3", "longrope")
+ORIGINAL = "original_max_position_embeddings"
+YARN_KEYS = ("rope_theta", "factor", ORIGINAL)
+YARN_TURNS = 32, 1  # over the original context: faster frequencies stay as they are, and slower ones are fully scaled
 GELUS = ("gelu_pytorch_tanh", "gelu_new")
 
 
@@ -20,13 +23,20 @@ def _activation(model: Anatomy) -> str:
     return GELUS[0] if (model.kind, model["hidden_act"]) == ("gemma", "gelu") else model["hidden_act"]
 
 
+def _is_plain_yarn(rope: Mapping[str, Any]) -> bool:
+    """As Qwen's model cards give it, with none of its finer settings."""
+    numbers = all(type(rope.get(key)) in (int, float) and rope[key] > 1 for key in YARN_KEYS)
+    return rope["rope_type"] == "yarn" and numbers and rope.keys() <= {*YARN_KEYS, "rope_type", "type"}
+
+
 def why_not_llama_shaped(model: Anatomy) -> str | None:
     if model.is_recurrent or model.kind == "jamba":
         return "it has recurrent layers"
     if (activation := _activation(model)) not in (*GELUS, *["silu"] * model.family.gated):
         return f"the activation is {activation}"
-    if odd := {model.rope(sliding)["rope_type"] for sliding in (False, True)} - set(ROPE_TYPES):
-        return f"the RoPE type is {odd.pop()}"
+    for rope in map(model.rope, (False, True)):
+        if rope["rope_type"] not in ROPE_TYPES and (model[ORIGINAL] or not _is_plain_yarn(rope)):
+            return f"the RoPE type is {rope['rope_type']}"
     return None
 
 
@@ -44,19 +54,25 @@ class Rope:
         rope, frequencies = self.settings, self.plain_frequencies()
         if rope["rope_type"] == "longrope":
             return np.array(rope["short_factor"])
-        if rope["rope_type"] != "llama3":
+        if rope["rope_type"] == "yarn":
+            places = np.log(rope[ORIGINAL] / (2 * math.pi * np.array(YARN_TURNS))) / math.log(rope["rope_theta"])
+            first, last = self.dimensions / 2 * places
+            first, last = max(math.floor(first), 0), min(math.ceil(last), self.dimensions - 1)
+            kept = 1 - np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1)
+        elif rope["rope_type"] == "llama3":
+            turns = rope[ORIGINAL] * frequencies / (2 * math.pi)
+            ramp = max(rope["high_freq_factor"] - rope["low_freq_factor"], 1e-9)  # Llama 4 Scout has none
+            kept = np.clip((turns - rope["low_freq_factor"]) / ramp, 0, 1)
+        else:
             return np.full_like(frequencies, rope["factor"] if rope["rope_type"] == "linear" else 1)
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        ramp = max(rope["high_freq_factor"] - rope["low_freq_factor"], 1e-9)  # Llama 4 Scout has none
-        kept = np.clip((turns - rope["low_freq_factor"]) / ramp, 0, 1)
         return 1 / (kept + (1 - kept) / rope["factor"])
 
     @property
     def magnitude(self) -> float:
         rope = self.settings
         if rope["rope_type"] != "longrope":
-            return 1.0
-        original = rope["original_max_position_embeddings"]
+            return 1 + 0.1 * math.log(rope["factor"]) if rope["rope_type"] == "yarn" else 1.0
+        original = rope[ORIGINAL]
         factor = max(rope.get("factor") or self.longest / original, 1)
         return rope.get("attention_factor") or math.sqrt(1 + math.log(factor) / math.log(original))
 

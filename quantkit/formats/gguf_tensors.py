@@ -16,8 +16,8 @@ def obstacle(contents: Contents, source: Checkpoint) -> str | None:
     model = source.known
     if model is None or model.family.gguf is None:
         return f"quantkit writes it for {', '.join(name for name, own in FAMILIES.items() if own.gguf)} models only"
-    untranslated = model["hidden_act"] != "silu" or model.rope()["rope_type"] == "longrope"
-    if reason := why_not_llama_shaped(model) or "it has LongRoPE or another activation than SiLU" * untranslated:
+    untranslated = model["hidden_act"] != "silu" or model.rope()["rope_type"] in ("longrope", "yarn")
+    if reason := why_not_llama_shaped(model) or "it has LongRoPE, YaRN or another activation than SiLU" * untranslated:
         return f"{reason}, which quantkit does not translate for llama.cpp"
     for name, linear in contents.packed.items():
         scheme = linear.scheme
