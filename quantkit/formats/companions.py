@@ -79,5 +79,5 @@ def output_config(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dic
             section.pop(key, None)
         if "dtype" in section:
             section.setdefault("torch_dtype", section["dtype"])
-        section |= {key: own for key, own in _old_rope_keys(section).items() if section.get(key) is None}
+        section |= {key: own for key, own in _old_rope_keys(section).items() if not section.get(key)}
     return result | {"quantization_config": dict(settings)}

@@ -131,6 +131,8 @@ class Output:
     def _prepare(self, key: str | None, size: int) -> None:
         if key is None:
             remove_folder(self.staging)
+        for other in self._other_runs():
+            shutil.rmtree(other / SCRATCH, ignore_errors=True)
         if self._other_runs():
             log.warning(
                 f"{self.workspace} holds an unfinished run with other weights, data or settings. Until this one "
