@@ -73,7 +73,8 @@ def test_eval_says_when_calibration_saw_the_text(cli, tiny, int4, rows):
     assert "was calibrated on" in cli("eval", int4, "--against", tiny, "--text", rows).err
 
 
-def test_a_mistake_gives_status_2_and_one_message(cli, tiny, int4, tmp_path):
+def test_a_mistake_gives_status_2_and_one_message(cli, tiny, int4, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for arguments in (
         ["generate", tmp_path / "absent", "Hi"],
         ["generate", int4, ""],
@@ -83,11 +84,25 @@ def test_a_mistake_gives_status_2_and_one_message(cli, tiny, int4, tmp_path):
         ["quantize", tiny, "-o", tiny / "config.json" / "out", "--method", "rtn"],
         ["export", tiny, "-o", tmp_path / "out", "--format", "awq"],
         ["bench", int4, "--seq-len", 9000],
+        ["generate", "~no-such-user/model", "Hi"],
+        ["quantize", tiny, "-o", tmp_path / "out", "--calibration", ""],
+        ["quantize", tiny, "-o", "", "--method", "rtn"],
+        ["quantize", tiny, "-o", tmp_path / "out", "--dry-run", "--adapter", tmp_path / "absent"],
+        ["quantize", tiny, "-o", tmp_path / "out", "--dry-run", "--device", "gpu"],
+        ["quantize", tiny, "-o", tmp_path / "out", "--dry-run", "--target-bits", "nan"],
     ):
         result = cli(*arguments)
         assert (result.status, result.out) == (2, ""), arguments
         assert result.err.count("Error: ") == 1
         assert result.err.splitlines()[-1].startswith("Error: ")
+
+
+def test_prompts_and_answers_may_be_named_from_the_home_folder(cli, int4, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    write_lines(tmp_path / "in.jsonl", [{"prompt": "Hi"}])
+    assert cli("generate", int4, "--prompts=~/in.jsonl", "--output=~/out.jsonl", "--max-new-tokens", 2).status == 0
+    assert json.loads((tmp_path / "out.jsonl").read_text(encoding="utf-8"))["prompt"] == "Hi"
 
 
 def imports_of(*arguments):

@@ -35,6 +35,11 @@ def test_flags_override_a_file_whose_paths_are_relative_to_it(tiny, tmp_path):
         ("", "key: value"),
         ("bits: [", "line 1"),
         ("1: 2", "Unknown recipe key 1"),
+        ("description: 2025-13-01", "month must be"),
+        ("symmetric: !!bool maybe", "maybe"),
+        ("target_bits: .inf", "between 4 and 9"),
+        ("target_bits: 2", "between 4 and 9"),
+        pytest.param("skip: " + "[" * 2000, "recursion", id="deep"),
     ],
 )
 def test_a_bad_recipe_is_explained(tmp_path, text, message):

@@ -172,7 +172,7 @@ def test_a_recurrent_model_slides_and_loads_by_reading_again_and_refuses_a_budge
     assert relative_error(session.slide(10), last_logits(model, tokens[10:])) < 1e-4
     session.save(tmp_path / "talk")
     assert relative_error(session.load(tmp_path / "talk").step(3), last_logits(model, [*tokens[10:], 3])) < 1e-4
-    with pytest.raises(QuantkitError, match="recurrent layers takes no max_bytes"):
+    with pytest.raises(QuantkitError, match="recurrent layers takes no limit"):
         model.session(max_bytes=10**9)
 
 

@@ -57,3 +57,9 @@ def test_a_template_stays_in_its_sandbox(tiny, copy_of, template):
 
 def test_a_template_cannot_give_an_object_special_methods(tiny, copy_of):
     assert rendered(copy_of(tiny), "{{ namespace(__html__=1) is escaped }}") == "False"
+
+
+@pytest.mark.parametrize("template", ["{{ 1 | dictsort }}", "{{ 1 / 0 }}", "{{ 'a' | truncate(-1) }}"])
+def test_whatever_a_template_raises_is_explained(tiny, copy_of, template):
+    with pytest.raises(QuantkitError, match="chat template"):
+        rendered(copy_of(tiny), template)

@@ -112,3 +112,12 @@ def test_any_value_in_a_recipe(checkpoints, key, value):
     write_json(recipe := checkpoints / "recipe.yaml", {"samples": 1, "seq_len": 16, "held_out_tokens": 8, key: value})
     with suppress(QuantkitError):
         quantkit.quantize(checkpoints / "model", checkpoints / "out", recipe)
+
+
+@pytest.mark.parametrize(
+    "line", ["date: 2025-13-01", "x: !!timestamp no", "language: " + "[" * 400 + "]" * 400], ids=len
+)
+def test_a_broken_card_does_not_cost_the_run(tiny, copy_of, tmp_path, line):
+    ((model := copy_of(tiny)) / "README.md").write_text(f"---\n{line}\n---\n", encoding="utf-8")
+    quantkit.quantize(model, tmp_path / "out", method="rtn", held_out_tokens=0)
+    assert "library_name" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")

@@ -11,7 +11,7 @@ from pathlib import Path
 from quantkit.calibration.files import UNREAD
 from quantkit.calibration.sampling import Record, sampled
 from quantkit.errors import QuantkitError, require_extra
-from quantkit.formats.files import Location, file_digest
+from quantkit.formats.files import Location, file_digest, user_path
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,11 @@ class Source:
     def parse(cls, given: Location, folder: Path = Path()) -> "Source":
         """`SOURCE` or `SOURCE=WEIGHT`. What exists on disk under that name comes first."""
         text, weight = os.fspath(given), 1.0
-        if not (folder / Path(text).expanduser()).exists() and (
-            found := re.fullmatch(r"(.+)=(-?[0-9]*\.?[0-9]+)", text)
-        ):
+        if not (folder / user_path(text)).exists() and (found := re.fullmatch(r"(.+)=(-?[0-9]*\.?[0-9]+)", text)):
             text, weight = found[1], float(found[2])
         if weight <= 0:
             raise QuantkitError(f"The weight of {text} must be above 0.")
-        path, name = folder / Path(text).expanduser(), PRESETS.get(text.lower(), text)
+        path, name = folder / user_path(text), PRESETS.get(text.lower(), text)
         on_hub = isinstance(given, str) and DATA_SET.fullmatch(name) and not FILE_NAME.fullmatch(text)
         is_local = not on_hub or path.exists() or (name == text and path.parent.is_dir())
         return cls(path if is_local else name, weight)

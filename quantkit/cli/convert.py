@@ -57,12 +57,14 @@ def quantize(
         "calibration": calibration,
         "samples": samples,
         "seq_len": seq_len,
+        "adapter": adapter,
+        "device": device,
         "revision": revision,
     }
     if dry_run:
         return show_plan(quantkit.plan(model, recipe, **options), as_json)
     with joined() as team, progress_display() as progress:
-        options |= {"adapter": adapter, "device": device, "team": team}
+        options["team"] = team
         if not team.leads:
             logging.getLogger("quantkit").setLevel(logging.ERROR)
             quantkit.quantize(model, output, recipe, **options)

@@ -40,6 +40,8 @@ def chat(
     revision: Revision = None,
 ) -> None:
     """Talk to a model."""
+    from quantkit.formats.files import user_path
+
     options: Options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     options |= {"repetition_penalty": repetition_penalty, "seed": seed}
     model = quantkit.load(checkpoint, backend, revision=revision, threads=threads, kv_bits=kv_bits, draft=draft)
@@ -47,7 +49,7 @@ def chat(
         raise QuantkitError(f"{checkpoint} has no chat template. It can continue a text, with `quantkit generate`.")
     model.settings(options)
     talk = model.session(system, None if cache_gb is None else int(1e9 * cache_gb))
-    if session and session.expanduser().exists():
+    if session and user_path(session).exists():
         print(f"Going on after {len(talk.load(session).messages)} messages.", file=sys.stderr)
         if system not in (None, talk.system):
             raise QuantkitError(f"{session} has another system prompt. Leave --system out, or choose a new file.")

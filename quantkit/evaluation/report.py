@@ -8,14 +8,14 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.haystack import TASKS
 from quantkit.evaluation.recall import accuracies
 from quantkit.evaluation.results import Evaluation
-from quantkit.formats.files import Location
+from quantkit.formats.files import Location, user_path
 
 OPENING = "<!doctype html><!-- quantkit eval -->"
 
 
 def require_report_path(location: Location) -> Path:
     """Before the work, which may take hours."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         with path.open("rb") as file:

@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from quantkit.architectures.blocks import block_of
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.files import Files, Location
+from quantkit.formats.files import Files, Location, user_path
 from quantkit.formats.tensors import ComputedTensor, StoredTensor, read_shard
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -37,7 +36,7 @@ KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the other ini
 
 
 def adapter_files(location: Location) -> Files:
-    files = Files(Path(location).expanduser())
+    files = Files(user_path(location))
     for name in (CONFIG, WEIGHTS):
         if not files.find(name):
             raise QuantkitError(f"{files} has no {name}. Give the folder that PEFT's save_pretrained wrote.")

@@ -13,6 +13,8 @@ from quantkit.formats.output import MANIFEST
 
 CARD = "README.md"
 INHERITED = ("license", "license_name", "license_link", "language")
+# PyYAML lets through what its constructors raise, as for the date 2025-13-01 or `!!int x`.
+YAML_FAILURES = (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,17 @@ def front_matter(files: Files) -> dict[str, Any]:
     found = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
     try:
         metadata = yaml.safe_load(found[1]) if found else None
-    except yaml.YAMLError:
+    except YAML_FAILURES:
         return {}
     return metadata if isinstance(metadata, dict) else {}
 
 
+def _is_flat(value: Any) -> bool:
+    return not any(isinstance(own, list | dict) for own in (value if isinstance(value, list) else [value]))
+
+
 def write_card(folder: Path, source: Files, provenance: Provenance, kind: str, contents: Contents) -> str:
-    metadata = {key: value for key, value in front_matter(source).items() if key in INHERITED}
+    metadata = {key: value for key, value in front_matter(source).items() if key in INHERITED and _is_flat(value)}
     if provenance.base_on_hub:
         metadata |= {"base_model": provenance.base_model, "base_model_relation": "quantized"}
     library = "gguf" if kind == "gguf" else "transformers"

@@ -26,6 +26,12 @@ Location = str | os.PathLike[str]
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
+def user_path(location: Location) -> Path:
+    if not os.fspath(location):
+        raise QuantkitError("A path is empty, as from a variable that is not set. For the current folder, give `.`.")
+    return Path(os.path.expanduser(location))  # noqa: PTH111, since Path's method raises at a name such as ~draft
+
+
 class Files:
     """A model's folder."""
 
@@ -186,7 +192,7 @@ class HubFiles(Files):
 
 
 def locate(location: Location, revision: str | None = None) -> Files:
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_dir():
         if revision:
             raise QuantkitError(f"--revision applies to Hub ids, and {location} is a folder.")

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from quantkit.errors import QuantkitError
-from quantkit.formats.files import Files, Location, file_digest
+from quantkit.formats.files import Files, Location, file_digest, user_path
 from quantkit.formats.tensors import flush
 
 log = logging.getLogger(__name__)
@@ -63,12 +63,12 @@ class Output:
     """A folder, or a lone `.gguf` file. Work goes into `staging`, and `commit` moves it into place."""
 
     def __init__(self, location: Location, source: Files) -> None:
-        self.path = Path(location).expanduser()
+        self.path = user_path(location)
         self.is_file = self.path.suffix.lower() == ".gguf" and not self.path.is_dir()
         self.workspace = self.path.with_name(f".{self.path.name}{STAGING}") if self.is_file else self.path / STAGING
         self.staging = self.workspace / "export"
         self._committed = False
-        if self.path.resolve() == source.folder.resolve():
+        if self.path.exists() and self.path.samefile(source.folder):
             raise QuantkitError(f"The output folder {self.path} is the input. Choose another with -o.")
         self._require_ours()
 

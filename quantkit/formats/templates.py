@@ -11,7 +11,6 @@ from quantkit.formats.files import Files
 
 NAMED = "additional_chat_templates"
 FOR_TOOLS = f"{NAMED}/tool_use.jinja"
-FAILURES = (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError, MemoryError)
 
 
 def find_template(files: Files, name: str = "default") -> str | None:

@@ -82,7 +82,7 @@ class Tokenizer:
                 tools=tools,
                 add_generation_prompt=reply,
             )
-        except templates.FAILURES as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise QuantkitError(f"The chat template of {self.files} rejects these messages: {error}") from error
         return self.encode_piece(text)
 
@@ -134,4 +134,7 @@ def _backend(files: Files, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
     except Exception as error:  # as above
-        raise QuantkitError(f"transformers cannot build the tokenizer of {files}: {error}") from error
+        reason = " ".join(str(error).split())
+        raise QuantkitError(
+            f"The tokenizer files of {files} are damaged or incomplete ({reason}). Download them again."
+        ) from error

@@ -6,7 +6,6 @@ import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from quantkit import __version__
 from quantkit.backends.base import PAGE_TOKENS
 from quantkit.errors import QuantkitError, TooLongError, require_at_least
-from quantkit.formats.files import Location
+from quantkit.formats.files import Location, user_path
 from quantkit.inference import session_file
 from quantkit.inference.history import History, common_length
 from quantkit.inference.job import Job
@@ -33,8 +32,8 @@ class Session:
     def __init__(self, model: "Model", system: str | None, max_bytes: int | None) -> None:
         self._model, self._runner, backend = model, model.runner, model.runner.backend
         if max_bytes is not None and not backend.rewinds:
-            raise QuantkitError("A model with recurrent layers takes no max_bytes: their state cannot be cut.")
-        require_at_least("max_bytes", max_bytes, backend.page_bytes)
+            raise QuantkitError("A model with recurrent layers takes no limit on its cache: their state cannot be cut.")
+        require_at_least("The cache's size in bytes", max_bytes, backend.page_bytes)
         pages = backend.most_pages if max_bytes is None else min(backend.most_pages, max_bytes // backend.page_bytes)
         self.capacity = min(int(pages) * PAGE_TOKENS, model.checkpoint.context)
         """The most tokens that the model sees at once."""
@@ -190,14 +189,14 @@ class Session:
         with self._model.turn:
             pages = list(map(self._runner.backend.read_page, self._context.pages[:count]))
             kind = self._cache_kind() if pages else ""
-            session_file.write(Path(path).expanduser(), self._history, self._vocabulary, kind, pages)
+            session_file.write(user_path(path), self._history, self._vocabulary, kind, pages)
 
     def load(self, path: Location) -> Self:
         """Take up a saved session. If other weights or another backend saved it, its text is read again."""
         self._end_reply()
         with self._model.turn:
             history, pages = session_file.read(
-                Path(path).expanduser(), self._vocabulary, self._cache_kind(), self._runner.backend.page_bytes
+                user_path(path), self._vocabulary, self._cache_kind(), self._runner.backend.page_bytes
             )
             if history.tokens:
                 self._model.checkpoint.require_known_tokens(history.tokens, str(path))

@@ -8,14 +8,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, repeat
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from quantkit import bundle
 from quantkit.errors import QuantkitError, require_at_least
-from quantkit.formats.files import Location
+from quantkit.formats.files import Location, user_path
 from quantkit.formats.lines import appending, earlier_lines
 from quantkit.formats.tool_calls import calls_in
 from quantkit.inference.job import Job
@@ -98,7 +97,7 @@ def calibrate(
     """Write a little over `samples` x `seq_len` tokens, or add to a file that the same model and seed began."""
     for flag, value, least in (("--samples", samples, 1), ("--seq-len", seq_len, 16), ("--seed", seed, 0)):
         require_at_least(flag, value, least)
-    start, path, wanted = time.perf_counter(), Path(output).expanduser(), samples * seq_len
+    start, path, wanted = time.perf_counter(), user_path(output), samples * seq_len
     writer = load(model, backend, **loading)
     run = hashlib.sha256(repr([writer.checkpoint.stamp, seq_len, seed, held_out]).encode()).hexdigest()[:8]
     with appending(path) as file:

@@ -8,9 +8,11 @@ from quantkit.architectures.attention import AttentionShape
 from quantkit.architectures.families import anatomy_of
 from quantkit.backends.footprint import RUNNING_BYTES, Footprint
 from quantkit.errors import gigabytes, require_at_least, require_choice
+from quantkit.formats.adapter import adapter_files
 from quantkit.formats.files import Location
 from quantkit.machine import available_memory, physical_cores
 from quantkit.pipeline.budgets import GPU_WORKING_SHARE
+from quantkit.workflows.device import require_device
 from quantkit.workflows.forecast import Forecast
 from quantkit.workflows.outline import Outline, outline
 from quantkit.workflows.recipe import DEFAULT, chosen_recipe, load_recipe
@@ -62,6 +64,8 @@ def plan(
     kv_bits: int = 16,
     gpu: str | None = None,
     tp: int = 1,
+    adapter: Location | None = None,
+    device: str = "auto",
     revision: str | None = None,
     **overrides: Any,
 ) -> Planned:
@@ -69,6 +73,9 @@ def plan(
     require_at_least("--context", context, 1)
     require_at_least("--batch-size", batch_size, 1)
     require_choice("--kv-bits", kv_bits, (16, 8))
+    require_device(device)  # neither changes the forecast, but a dry run should stop where the real one would
+    if adapter is not None:
+        adapter_files(adapter)
     names = list(GPUS) if gpu is None else [_gpu_name(gpu)]
     chosen, found = chosen_recipe(recipe, overrides), outline(model, revision)
     anatomy = anatomy_of(found.config)

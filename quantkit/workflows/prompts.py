@@ -10,6 +10,7 @@ from typing import Any
 
 from quantkit.calibration.records import numbered_lines, parse_json
 from quantkit.errors import QuantkitError
+from quantkit.formats.files import user_path
 from quantkit.formats.lines import appending, earlier_lines
 from quantkit.inference.job import Job
 from quantkit.inference.model import Model
@@ -29,7 +30,7 @@ class Answered:
 
 
 def answer_file(model: Model, source: Path, output: Path, options: Options, progress: Progress = silent) -> Answered:
-    start = time.perf_counter()
+    start, source, output = time.perf_counter(), user_path(source), user_path(output)
     model.settings(options)  # a bad option is no fault of any line
     lines = numbered_lines(source)
     if not lines:

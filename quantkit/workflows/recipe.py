@@ -1,6 +1,7 @@
 """Recipes: YAML files that say how to quantize, checked when they are loaded."""
 
 import os
+import reprlib
 import types
 import typing
 from dataclasses import dataclass, field, fields, replace
@@ -13,7 +14,8 @@ from quantkit import bundle
 from quantkit.calibration.records import reading
 from quantkit.calibration.sources import Source, sources_of
 from quantkit.errors import QuantkitError, require_at_least, require_choice
-from quantkit.formats.files import Location
+from quantkit.formats.card import YAML_FAILURES
+from quantkit.formats.files import Location, user_path
 from quantkit.formats.writer import FORMATS
 from quantkit.weights import PER_CHANNEL, Scheme
 
@@ -62,6 +64,8 @@ class Recipe:
             raise QuantkitError(f"group_size must be a multiple of 8, or -1 for whole channels, not {self.group_size}.")
         if not 0 <= self.correction <= 1:
             raise QuantkitError(f"correction must be from 0 to 1, not {self.correction}.")
+        if self.target_bits is not None and not 4 < self.target_bits < 9:
+            raise QuantkitError(f"target_bits counts scales, so it must be between 4 and 9, not {self.target_bits}.")
         if self.target_bits is not None and (self.bits != 4 or self.method == "rtn"):
             raise QuantkitError("target_bits starts from bits: 4, and needs a method that calibrates.")
         if self.method != "gptq" and (self.extra_samples or self.fisher or self.rescale):
@@ -93,7 +97,7 @@ def _require_kind(key: str, value: Any, annotation: Any) -> None:
     kinds = [typing.get_origin(kind) or kind for kind in kinds]
     fits = type(value) in kinds or (type(value) is int and float in kinds)
     if not fits or (isinstance(value, list) and not all(isinstance(item, str) and item for item in value)):
-        raise QuantkitError(f"{key} must be {KIND_NAMES[kinds[0]]}, not {value!r}.")
+        raise QuantkitError(f"{key} must be {KIND_NAMES[kinds[0]]}, not {reprlib.repr(value)}.")
 
 
 def bundled() -> dict[str, Path]:
@@ -109,7 +113,7 @@ def chosen_recipe(location: Location, overrides: dict[str, Any]) -> Recipe:
 
 def load_recipe(location: Location) -> Recipe:
     """A bundled recipe by name, or a file. Its calibration paths are relative to the file."""
-    path = bundled().get(os.fspath(location), Path(location).expanduser())
+    path = bundled().get(os.fspath(location), user_path(location))
     if not path.suffix and not path.is_file():
         require_choice("recipe", os.fspath(location), bundled())
     with reading(path) as file:
@@ -125,6 +129,6 @@ def load_recipe(location: Location) -> Recipe:
         if content.get("group_size") == "auto":
             del content["group_size"]
         recipe = Recipe().overridden(content)
-    except (yaml.YAMLError, QuantkitError) as error:
+    except (*YAML_FAILURES, QuantkitError) as error:
         raise QuantkitError(f"Recipe {path}: {' '.join(str(error).split())}") from error
     return replace(recipe, calibration=[str(Source.parse(own, path.parent)) for own in recipe.calibration])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantkit.errors import QuantkitError, gigabytes
 from quantkit.formats.checkpoint import Checkpoint
-from quantkit.formats.files import Location
+from quantkit.formats.files import Location, user_path
 from quantkit.formats.writer import Writer
 from quantkit.machine import available_memory
 from quantkit.workflows.dataset import gather
@@ -47,7 +47,7 @@ def shortfalls(found: Outline, forecast: Forecast | None) -> list[str]:
 
 
 def require_room_before_download(model: Location, revision: str | None, recipe: Recipe, tp: int) -> None:
-    if Path(model).expanduser().exists():
+    if user_path(model).exists():
         return
     found = outline(model, revision, presets=False)
     if found.download:
