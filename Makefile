@@ -16,8 +16,9 @@ demo: setup
 	$(BIN)/quantkit generate smol-int4 "Why is the sky blue?" --backend cpu
 	$(BIN)/quantkit eval smol-int4 --against $(MODEL)
 
+# Most tests use one core, so two files run at a time. OpenMP's idle threads would spin on the other's core.
 test: setup
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

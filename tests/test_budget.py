@@ -37,7 +37,7 @@ def test_the_layer_that_matters_gets_8_bits(tiny, rows, copy_of, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"target_bits": 3}, "from 4.1. to 8.1."), ({"target_bits": 5, "format": "awq"}, "4-bit weights only")],
+    [({"target_bits": 4.05}, "from 4.1. to 8.1."), ({"target_bits": 5, "format": "awq"}, "4-bit weights only")],
 )
 def test_a_target_out_of_reach_is_refused(tiny, rows, tmp_path, options, message):
     with pytest.raises(QuantkitError, match=message):

@@ -185,7 +185,7 @@ def test_a_single_column_may_hold_unquoted_commas(read, tmp_path):
         ("a.csv", b"id,body\n1,a\n", "needs a header line"),
         ("a.csv", b"text,Text\na,b\n", "two columns named text"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:-9], "not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "not a whole gzip file"),
     ],
 )
 def test_a_bad_table_or_archive_is_explained(read, tmp_path, name, data, message):

@@ -10,6 +10,7 @@ import torch
 
 import quantkit
 from quantkit import QuantkitError
+from quantkit.backends import cpu
 from quantkit.evaluation import recall
 from quantkit.evaluation.divergence import KL, interval
 from quantkit.evaluation.haystack import DEPTHS, TASKS, haystack
@@ -63,8 +64,8 @@ def test_sources_worst_examples_and_a_report_in_which_text_stays_text(int4, tiny
 
 
 def test_an_original_that_does_not_fit_is_still_scored(int4, tiny, monkeypatch, caplog):
-    room = iter([10**10, 10**10, 0, 0])
-    monkeypatch.setattr("quantkit.backends.cpu.available_memory", lambda: next(room))
+    require_room = cpu._require_room
+    monkeypatch.setattr(cpu, "_require_room", lambda own, size: require_room(own, size if own.quantization else 10**15))
     replies = quantkit.evaluate(int4, tiny, samples=1, replies=2).replies
     assert (replies.count, replies.original_stop_rate) == (2, None)
     assert "replies and recall are left out" in caplog.text

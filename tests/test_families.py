@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 
 import quantkit
 from quantkit import QuantkitError
 from quantkit.backends import open_backend
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.inference.runner import Context, Runner
+from quantkit.pipeline import run
 from tests.tiny import make_model, our_logits, random_tokens, relative_error, transformers_logits, write_lines
 
 LLAMA3 = {
@@ -96,10 +98,24 @@ def test_each_family_matches_transformers_before_and_after_quantizing(family, ch
         kls.append(quantkit.evaluate(out, model, text=text, backend="reference", replies=0).kl)
     assert kls[1] < kls[0]
     rounded = our_logits(out, TOKENS, "reference")
-    assert usual_error(our_logits(out, TOKENS, "cpu"), rounded) < 0.04  # int8 inputs, on a narrow model
+    # int8 inputs, on a narrow model. The tokens after one that went to another expert attend to it.
+    assert usual_error(our_logits(out, TOKENS, "cpu"), rounded) < (0.06 if Checkpoint(out).anatomy.routers else 0.04)
     p, q = (own - np.logaddexp.reduce(own, 1, keepdims=True) for own in (expected, rounded))
     assert kls[1] == pytest.approx((np.exp(p) * (p - q)).sum(1).mean(), rel=0.01)
     assert quantkit.load(out).generate("The tide", max_new_tokens=3, ignore_eos=True).new_tokens == 3
+
+
+@pytest.mark.parametrize("name", ["jamba", "granite hybrid", "scout", "gemma2", "gpt2"])
+def test_calibrating_in_bfloat16_is_as_good_as_in_float32(name, rows, tmp_path, monkeypatch):
+    """The CPU decides which of them the other tests take."""
+    _, family, changes, _ = next(own for own in MODELS if own[0] == name)
+    model, kls = make_model(tmp_path / "model", family, **changes), []
+    text = write_lines(tmp_path / "text.jsonl", [{"input_ids": TOKENS}])
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr(run, "compute_dtype", lambda dtype=dtype: dtype)
+        quantkit.quantize(model, tmp_path / "out", calibration=rows, samples=4, seq_len=128, fisher=True, rescale=True)
+        kls.append(quantkit.evaluate(tmp_path / "out", model, text=text, replies=0).kl)
+    assert kls[1] == pytest.approx(kls[0], rel=0.2)
 
 
 @pytest.mark.parametrize("name", ["granite hybrid", "jamba", "scout"])

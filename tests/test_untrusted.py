@@ -41,14 +41,6 @@ def checkpoints(tmp_path_factory):
     return make_checkpoints(tmp_path_factory.mktemp("untrusted"))
 
 
-@pytest.fixture(autouse=True, scope="module")
-def without_collecting():
-    """With torch imported, a collection takes ten times as long as loading a tiny model."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gc.collect", lambda: 0)
-        yield
-
-
 def use(folder):
     with suppress(QuantkitError):
         quantkit.check(folder)

@@ -30,12 +30,13 @@ HEAD_ROWS = 8192
 
 def open_cpu(checkpoint: Checkpoint, threads: int, kv_bits: int, fuse: bool, team: Team) -> Backend:
     checkpoint.require_complete()
-    gc.collect()  # a backend that was dropped may still hold its weights, and would count against this one
     builder, model = LinearBuilder(Workers(threads), STEP_ROWS), checkpoint.anatomy
     reason = why_not_llama_shaped(model) if fuse and team.size == 1 else "under torchrun" if fuse else "as asked"
     # An int8 head adds about 0.0004 to the KL: little beside int4 weights, but as much again beside int8 ones.
     narrow = any(scheme.bits <= 4 for scheme in checkpoint.contents.schemes)
     footprint = Footprint.stored(model, checkpoint.tensors, narrow)
+    if footprint.held > available_memory() / 10:  # collecting takes longer than loading a small model
+        gc.collect()  # a backend that was dropped may still hold its weights, and would count against this one
     budget = EXPERT_SHARE * (available_memory() - footprint.dense)
     paged = reason is None and 0 < footprint.experts > budget
     _require_room(checkpoint, (footprint.dense if paged else footprint.held) * team.neighbours / team.size)

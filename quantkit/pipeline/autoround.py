@@ -48,7 +48,7 @@ class AutoRoundDriver(Driver):
             name: f"layers.0.block{name.removeprefix(prefix)}" for name in network.linears if block_of(name) == block
         }
         tuner = AutoRound(
-            model=_Stub(layer, network.text.config),
+            model=_Stub(layer, network.text.config, self.run.dtype),
             tokenizer="",
             layer_config={own: _settings(schemes.get(name)) for name, own in names.items()},
             iters=self.run.plan.iterations,
@@ -84,10 +84,10 @@ class _Batched(nn.Module):
 class _Stub(nn.Module):
     """The least that auto-round takes for a model."""
 
-    def __init__(self, layer: nn.Module, config: Any) -> None:
+    def __init__(self, layer: nn.Module, config: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.layers, self.config = nn.ModuleList([layer]), config
-        self.dtype, self.name_or_path = torch.float32, ""
+        self.dtype, self.name_or_path = dtype, ""  # it would cast the weights of a model that named another type
 
 
 def _trainable(name: str, weight: Weight, bias: np.ndarray | None) -> nn.Module:

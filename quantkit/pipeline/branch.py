@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantkit.architectures.blocks import Branch, Part, block_of
 from quantkit.architectures.experts import RoutedExperts
-from quantkit.architectures.modules import as_tensor
+from quantkit.architectures.modules import Function, as_tensor
 from quantkit.pipeline.batches import Batch, Dispatch, WholeChunk
 from quantkit.pipeline.run import Run
 from quantkit.pipeline.streams import Chunk
@@ -73,6 +73,8 @@ class OpenPart:
         return matrix
 
     def install(self, inputs: Sequence[nn.Module]) -> None:
+        if self.part.kind == "recurrent":  # its convolution and its small linears are float32
+            inputs = [nn.Sequential(linear, Function(Tensor.float)) for linear in inputs]
         for name, linear in zip(self.part.linears, [*inputs, nn.Identity()], strict=True):
             self.network.model.set_submodule(name, linear)
 
