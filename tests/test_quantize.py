@@ -50,9 +50,20 @@ def test_the_correction_lowers_the_kl_in_either_compute_dtype(tmp_path, monkeypa
     rows = write_lines(tmp_path / "rows.jsonl", [{"input_ids": random_tokens(128, seed)} for seed in range(1, 65)])
     monkeypatch.setattr(run, "compute_dtype", lambda: dtype)
     model = make_model(tmp_path / "model", num_hidden_layers=8, initializer_range=0.02)
-    for name, correction in (("corrected", 0.5), ("plain", 0)):
-        quantkit.quantize(model, tmp_path / name, calibration=rows, correction=correction, held_out_tokens=0)
-    assert kl(tmp_path / "corrected", model, tmp_path) < 0.95 * kl(tmp_path / "plain", model, tmp_path)
+    unseen = [{"input_ids": random_tokens(128, seed)} for seed in range(9000, 9008)]
+    text, kls = write_lines(tmp_path / "text.jsonl", unseen), []
+    for correction in (0.5, 0):
+        quantkit.quantize(model, tmp_path / "out", calibration=rows, correction=correction, held_out_tokens=0)
+        kls.append(quantkit.evaluate(tmp_path / "out", model, text=text, replies=0).kl)
+    assert kls[0] < 0.8 * kls[1]
+
+
+def test_the_closing_kl_of_int8_is_not_that_of_bfloat16(tiny, tmp_path, monkeypatch):
+    kls = []
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr(run, "compute_dtype", lambda dtype=dtype: dtype)
+        kls.append(quantkit.quantize(tiny, tmp_path / str(dtype), "int8", held_out_tokens=128).held_out["kl"])
+    assert kls[1] == pytest.approx(kls[0], rel=0.01)
 
 
 @pytest.mark.parametrize(("recipe", "most"), [("int8", 1e-3), ("w8a8", 2e-3), ("fp8", 2e-2)])

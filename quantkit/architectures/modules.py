@@ -1,9 +1,9 @@
-"""The torch modules that stand in for a transformers model's linears, embeddings and attention."""
+"""The torch modules that stand in for a transformers model's linears and embeddings."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +13,7 @@ from torch import Tensor, nn
 from quantkit.weights import BFLOAT16, FLOAT8_MAX, QuantizedWeight, Scheme, Weight
 
 SLICE_WEIGHTS = 2**22
-MASKED_QUERIES = 512  # at a time, so that a mask grows only linearly with the text
-
-
-class Reach(NamedTuple):
-    """How a layer attends."""
-
-    scale: float | None = None
-    window: int | None = None  # tokens that a query sees
-    chunk: int | None = None  # queries see only their own span of this many tokens
-    softcap: float | None = None
+SHAPE_STEP = 64
 
 
 @contextmanager
@@ -42,6 +33,24 @@ def as_tensor(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     tensor = torch.from_dlpack(np.require(array.view(np.int16) if brain else array, requirements="A"))
     tensor = torch.as_tensor(tensor.view(torch.bfloat16) if brain else tensor)  # it travels before it is widened
     return tensor.to(dtype, copy=isinstance(weight, np.ndarray) and tensor.is_cpu)
+
+
+def bfloat16_without_amx() -> bool:
+    """As on AMD's Zen 4 and later."""
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def through_onednn(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.bfloat16
+
+
+def padded(x: Tensor) -> Tensor:
+    """With rows of zeros up to a round number, if oneDNN will multiply it.
+
+    oneDNN compiles each shape that it meets and remembers only so many, so uneven rows would have it compiling always.
+    """
+    extra = -x.shape[-2] % SHAPE_STEP
+    return F.pad(x, (0, 0, 0, extra)) if extra and through_onednn(x) else x
 
 
 def round_activations(x: Tensor, scheme: Scheme) -> Tensor:
@@ -64,7 +73,7 @@ class PlainLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.scheme and self.scheme.activations == "dynamic":
             x = round_activations(x, self.scheme)
-        return F.linear(x.to(self.matrix.dtype), self.matrix, self.bias)
+        return F.linear(padded(x.to(self.matrix.dtype)), self.matrix, self.bias)[..., : x.shape[-2], :]
 
 
 class SlicedLinear(nn.Module):
@@ -113,30 +122,3 @@ def on_tensors(linear: Callable[[np.ndarray], np.ndarray]) -> Function:
 def mapped_embedding(table: np.ndarray, scale: float) -> nn.Module:
     """Reads only the rows that it is asked for."""
     return Function(lambda ids: as_tensor(table[ids.cpu().numpy()]) * scale)
-
-
-def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, reach: Reach) -> Tensor:
-    """Attention within one sequence, whose last tokens are the queries."""
-    new, seen = queries.shape[1], keys.shape[1]
-    q, k, v = (tensor[None].to(values.dtype) for tensor in (queries, keys, values))
-    window, chunk = reach.window or seen, reach.chunk or seen
-    if new in (1, seen) and min(window, chunk) >= seen and not reach.softcap:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=new > 1, scale=reach.scale, enable_gqa=True)[0]
-    results = []
-    for own, places in zip(
-        q.split(MASKED_QUERIES, 2), torch.arange(seen - new, seen).split(MASKED_QUERIES), strict=True
-    ):
-        first = torch.maximum(places + 1 - window, places - places % chunk)
-        visible = torch.arange(int(first[0]), int(places[-1]) + 1)
-        mask = (visible >= first[:, None]) & (visible <= places[:, None])
-        near = [tensor[:, :, visible[0] : visible[-1] + 1] for tensor in (k, v)]
-        if reach.softcap:
-            near = [tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in near]
-            scores = (own @ near[0].mT).float() * (reach.scale or q.shape[-1] ** -0.5)
-            scores = (reach.softcap * (scores / reach.softcap).tanh()).masked_fill(~mask, -math.inf)
-            results.append(scores.softmax(-1).to(v.dtype) @ near[1])
-        else:
-            results.append(
-                F.scaled_dot_product_attention(own, near[0], near[1], mask, scale=reach.scale, enable_gqa=True)
-            )
-    return torch.cat(results, 2)[0]

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from quantkit.architectures.attention import AttentionShape
-from quantkit.architectures.modules import Function, PlainLinear, Reach, causal_attention, computing_on
+from quantkit.architectures.causal import Reach, causal_attention
+from quantkit.architectures.modules import Function, PlainLinear, computing_on
 from quantkit.backends.base import PAGE_TOKENS, pages_in_memory, spans
 from quantkit.backends.network import MakeLinear, Network
 from quantkit.backends.parallel import share_of, shared

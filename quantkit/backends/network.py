@@ -19,8 +19,9 @@ from transformers.pytorch_utils import Conv1D
 from quantkit.architectures.anatomy import Anatomy, Config
 from quantkit.architectures.attention import query_temperatures
 from quantkit.architectures.blocks import TEXT_PREFIX
+from quantkit.architectures.causal import Reach
 from quantkit.architectures.experts import RoutedExperts
-from quantkit.architectures.modules import Function, Reach, as_tensor, mapped_embedding
+from quantkit.architectures.modules import Function, as_tensor, mapped_embedding
 from quantkit.errors import QuantkitError
 from quantkit.formats.checkpoint import Checkpoint
 from quantkit.formats.settings import CONFIG_KEYS

@@ -83,6 +83,7 @@ class OpenPart:
 
     def inner(self, chunk: Chunk | None, x: Tensor) -> Tensor:
         """What the output linear reads, from the part's input."""
+        x = x.to(self.run.dtype)  # once, for all the linears that read it
         if self.part.kind == "feed-forward":
             return self.module(x)
         assert chunk is not None

@@ -16,6 +16,7 @@ from quantkit.pipeline.budgets import LOGIT_ROWS
 from quantkit.pipeline.results import Results
 from quantkit.pipeline.rounding import quantize_branch
 from quantkit.pipeline.run import Plan, Rows, Run
+from quantkit.pipeline.statistics import quick_float32_products
 from quantkit.pipeline.streams import final_hidden
 from quantkit.team import Team
 
@@ -30,7 +31,7 @@ class Driver:
     @torch.no_grad()
     def quantize_block(self, block: int, results: Results) -> None:
         """Solve those of a block's linears that `results` lacks, and move the streams past it."""
-        with ThreadPoolExecutor(1) as reader:
+        with ThreadPoolExecutor(1) as reader, quick_float32_products():
             if self.run.device.type == "cuda":  # a CPU takes so much longer that the disk hardly counts
                 reader.submit(self._read_ahead, block + 1)
             for branch in self.network.anatomy.blocks[block]:

@@ -11,6 +11,8 @@ from quantkit.pipeline.budgets import ATTENTION_TOKENS, FINAL_TOKENS, LOGIT_ROWS
 from quantkit.pipeline.run import Run
 from quantkit.pipeline.streams import Chunk, final_hidden
 
+DRAWN_ROWS = 32  # at a time, since larger results come from fresh pages
+
 
 def watched(linear: nn.Module, outputs: list[Tensor]) -> nn.Module:
     def call(x: Tensor) -> Tensor:
@@ -50,9 +52,11 @@ def final_gradient(run: Run, chunk: Chunk) -> Tensor:
         hidden = final_hidden(run.network, chunk, residual)
     gradients = []
     for rows in hidden.detach().split(LOGIT_ROWS):
-        chances = run.network.logits(rows).softmax(-1)
-        drawn = torch.searchsorted(chances.cumsum(-1), torch.rand(len(rows), 1, generator=noise))
-        chances[torch.arange(len(rows)), drawn[:, 0].clamp_max(chances.shape[1] - 1)] -= 1
+        chances = run.network.logits(rows)
+        for own in chances.split(DRAWN_ROWS):
+            own.copy_(own.softmax(-1))
+            drawn = torch.searchsorted(own.cumsum(-1), torch.rand(len(own), 1, generator=noise))
+            own[torch.arange(len(own)), drawn[:, 0].clamp_max(own.shape[1] - 1)] -= 1
         gradients.append(head.transposed(chances))
     return torch.autograd.grad(hidden, residual, torch.cat(gradients))[0]
 

@@ -18,7 +18,7 @@ from quantkit.progress import Progress
 class Original:
     @torch.no_grad()
     def __init__(self, model: Checkpoint, rows: Rows, scratch: Path, progress: Progress) -> None:
-        self.run = Run(Network(model), Plan(), [], rows, scratch, dtype=torch.float32)
+        self.run = Run(Network(model), Plan(), [], rows, scratch)
         for block in range(model.blocks):
             progress("Running the original", block, model.blocks)
             for branch in model.anatomy.blocks[block]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from quantkit.architectures.modules import Reach, causal_attention, on_tensors
+from quantkit.architectures.causal import Reach, causal_attention
+from quantkit.architectures.modules import on_tensors
 from quantkit.kernels.linear import Linear, LinearBuilder
 from quantkit.kernels.program import Workers
 from quantkit.kernels.strips import to_strips

@@ -155,7 +155,8 @@ class PartPass:
         for batch in self.teaching:
             aim, shares = batch.aim()
             inner = self.run.shelf[f"inner-{batch.key}"][0]
-            moments.add(inner * shares, (aim if bias is None else aim - as_tensor(bias)) * shares)
+            shares = shares.to(inner.dtype)  # torch is slow with mixed types
+            moments.add(inner * shares, (aim if bias is None else aim - as_tensor(bias)) * shares.float())
         H, cross = moments.totals()
         share = min(1, self.run.plan.correction * (LAST_CORRECTION if self._ends_the_model else 1))
         drift = cross[own].addmm_(W[own], H, beta=share, alpha=-share)

@@ -36,17 +36,12 @@ class Plan:
 
 class Run:
     def __init__(
-        self,
-        network: Network,
-        plan: Plan,
-        rows: Rows,
-        held_out: Rows,
-        scratch: Path,
-        team: Team = ALONE,
-        dtype: torch.dtype | None = None,
+        self, network: Network, plan: Plan, rows: Rows, held_out: Rows, scratch: Path, team: Team = ALONE
     ) -> None:
         """With no `rows`, weights are rounded to nearest. `held_out` rows pass through, but teach nothing."""
-        self.network, self.plan, self.dtype, self.shelf = network, plan, dtype or compute_dtype(), Shelf(scratch)
+        self.network, self.plan, self.shelf = network, plan, Shelf(scratch)
+        # Such a run only measures, and bfloat16 would add as much to the KL as rounding to int8 does.
+        self.dtype = compute_dtype() if rows else torch.float32
         self.team, self.device = team, torch.get_default_device()
         self.workers = Workers(torch.get_num_threads())
         self.builder = LinearBuilder(self.workers, CHUNK_TOKENS)

@@ -1,14 +1,17 @@
 """What GPTQ needs to know about a linear's inputs, summed over tokens."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from quantkit.architectures.modules import bfloat16_without_amx, padded
 from quantkit.team import ALONE, Team
 
 PANEL = 256
+PRODUCT_NUMBERS = 2**22  # at a time, since larger results come from fresh pages
 
 
 def compute_dtype() -> torch.dtype:
@@ -18,14 +21,28 @@ def compute_dtype() -> torch.dtype:
 
 
 @contextmanager
-def _products_in(dtype: torch.dtype, on_gpu: bool) -> Iterator[None]:
-    """Multiply narrow numbers if `dtype` is one, but sum and return float32: less is too coarse for a Hessian."""
-    matmul, narrow = (torch.backends.cuda.matmul, "tf32") if on_gpu else (torch.backends.mkldnn.matmul, "bf16")  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, narrow if dtype == torch.bfloat16 else "ieee"
+def _float32_precision(matmul: Any, precision: str) -> Iterator[None]:
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
     try:
         yield
     finally:
         matmul.fp32_precision = before
+
+
+def quick_float32_products() -> AbstractContextManager[None]:
+    """On AMD's CPUs oneDNN has twice the speed of MKL. This setting chooses it, and only with AMX would it round."""
+    onednn = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return _float32_precision(onednn, "bf16") if bfloat16_without_amx() else nullcontext()
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left.T, right)
+        return
+    # A CPU rounds each chunk's sum to bfloat16, by far less than the damping. The total is not rounded.
+    step = PRODUCT_NUMBERS // right.shape[1]
+    for start in range(0, len(total), step):
+        total[start : start + step] += left[:, start : start + step].T @ right
 
 
 class Moments:
@@ -36,12 +53,12 @@ class Moments:
         self.dtype, self.team = dtype, team
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        x = x.float()
-        with _products_in(self.dtype, x.is_cuda):
+        x, y = (own.float() if own.is_cuda else padded(own.to(self.dtype)) for own in (x, y))
+        with _float32_precision(torch.backends.cuda.matmul, "tf32" if self.dtype == torch.bfloat16 else "ieee"):
             for start in range(0, x.shape[1], PANEL):  # it is symmetric, so half of the work will do
                 stop = start + PANEL
-                self._lower[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
-            self._cross.addmm_(y.float().T, x)
+                _add_product(self._lower[start:stop, :stop], x[:, start:stop], x[:, :stop])
+            _add_product(self._cross, y, x)
 
     def totals(self) -> tuple[Tensor, Tensor]:
         """Both sums, over every process's tokens. Ask once."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantkit.architectures.modules import Reach, causal_attention
+from quantkit.architectures.causal import Reach, causal_attention
 from quantkit.backends.network import Network
 from quantkit.pipeline.budgets import CHUNK_TOKENS
 from quantkit.pipeline.shelf import Shelf

@@ -156,6 +156,8 @@ class Forecast:
 
     def _pass_seconds(self, rates: "Rates") -> float:
         solves, held_out = self.recipe.method == "gptq", self.recipe.held_out_tokens
+        if not self.tokens:
+            rates = replace(rates, product=rates.float32_product)
         all_taught, all_passing = self.tokens * solves / self.processes, (self.tokens + held_out) / self.processes
         vocabulary, hidden = self._head
         logits = 2 * (held_out + min(all_taught / 2, budgets.FINAL_TOKENS))
