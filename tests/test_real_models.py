@@ -25,7 +25,7 @@ def test_smollm2_answers_and_stops(smol_int4):
 
 def test_smollm2_stays_close_on_either_backend(smol_int4):
     cpu, reference = (
-        quantkit.evaluate(smol_int4, SMOL, backend=own, samples=2, replies=0).kl for own in ("cpu", "reference")
+        quantkit.evaluate(smol_int4, SMOL, backend=own, samples=3, replies=0).kl for own in ("cpu", "reference")
     )
     assert 0.01 < reference < 0.19  # plain rounding gives 0.31
     assert cpu == pytest.approx(reference, rel=0.05)

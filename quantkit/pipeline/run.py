@@ -40,7 +40,7 @@ class Run:
     ) -> None:
         """With no `rows`, weights are rounded to nearest. `held_out` rows pass through, but teach nothing."""
         self.network, self.plan, self.shelf = network, plan, Shelf(scratch)
-        # Such a run only measures, and bfloat16 would add as much to the KL as rounding to int8 does.
+        # A run without `rows` only measures, and bfloat16 would add as much to the KL as rounding to int8 does.
         self.dtype = compute_dtype() if rows else torch.float32
         self.team, self.device = team, torch.get_default_device()
         self.workers = Workers(torch.get_num_threads())

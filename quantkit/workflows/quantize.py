@@ -11,10 +11,11 @@ import numpy as np
 
 from quantkit import __version__
 from quantkit.errors import QuantkitError
+from quantkit.formats.adapter import adapter_files
 from quantkit.formats.card import Provenance
 from quantkit.formats.checkpoint import Checkpoint, require_finite
 from quantkit.formats.companions import companion_files
-from quantkit.formats.files import Files, Location, user_path
+from quantkit.formats.files import Location
 from quantkit.formats.output import Output
 from quantkit.formats.source import open_source
 from quantkit.formats.writer import Writer
@@ -102,7 +103,7 @@ def quantize(
             writer = Writer(source, contents := team.from_leader(contents), kind)
         outcome, result = Passes(writer, folder, data, team, progress).run(chosen), None
         if team.leads:
-            tuned = "" if adapter is None else f" with the adapter {Files(user_path(adapter)).name}"
+            tuned = "" if adapter is None else f" with the adapter {adapter_files(adapter).name}"
             provenance = Provenance(
                 base_model=source.files.name + tuned,
                 base_on_hub=source.files.public_id is not None and not tuned,
